@@ -1,0 +1,1 @@
+"""The node executors, which run the tasks of a plan. Imports `graph`, never `hybrid`."""

@@ -1,0 +1,118 @@
+"""Peephole rewrites on primitives. Each gives a value equal to the application's, or None to decline."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graph import dims
+from graph.dims import Shape
+from graph.ir import Node, Result
+from graph.types import DType, TensorType, Type, is_float
+from graph.var import Emitter, Var
+
+Rule = Callable[..., Var | None]
+RULES: defaultdict[str, list[Rule]] = defaultdict(list)
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    """Registers `function(out, *operands, **attributes)`, where `out` is the result's type."""
+
+    def declare(function: Rule) -> Rule:
+        for op in ops:
+            RULES[op].append(function)
+        return function
+
+    return declare
+
+
+def simplify(b: Emitter, op: str, operands: list[Var], attributes: dict[str, Any], out: Type) -> Var | None:
+    for function in RULES.get(op, ()):
+        if (result := function(out, *operands, **attributes)) is not None:
+            return result
+    return None
+
+
+def producer(var: Var, op: str) -> tuple[Node, list[Var]] | None:
+    """The node behind a value and its operands, if it applies `op`."""
+    if isinstance(var.value, Result) and (node := var.value.node).op == op:
+        return node, [Var(var.builder, value) for value in node.inputs if value is not None]
+    return None
+
+
+def _is_filled_with(var: Var, number: float) -> bool:
+    return var.known is not None and var.known.size == 1 and bool(var.known == number)
+
+
+@rule("reshape", "expand")
+def drop_idle_shape_change(out: TensorType, x: Var, *, shape: Shape) -> Var | None:
+    return x if out.shape == x.shape else None
+
+
+@rule("reshape")
+def merge_reshapes(out: TensorType, x: Var, *, shape: Shape) -> Var | None:
+    inner = producer(x, "reshape")
+    return inner[1][0].reshape(shape) if inner else None
+
+
+@rule("transpose")
+def merge_transposes(out: TensorType, x: Var, *, perm: tuple[int, ...]) -> Var | None:
+    if perm == tuple(range(x.rank)):
+        return x
+    inner = producer(x, "transpose")
+    return inner[1][0].transpose([inner[0].attributes["perm"][axis] for axis in perm]) if inner else None
+
+
+@rule("slice")
+def drop_whole_slice(out: TensorType, x: Var, *, starts: Shape, steps: Shape, sizes: Shape) -> Var | None:
+    return x if sizes == x.shape and set(starts) <= {0} and set(steps) <= {1} else None
+
+
+@rule("pad")
+def drop_idle_pad(
+    out: TensorType, x: Var, fill: Var, *, before: Shape, after: Shape, mode: str
+) -> Var | None:
+    return x if {*before, *after} <= {0} else None
+
+
+@rule("concat")
+def drop_empty_parts(out: TensorType, *parts: Var, axis: int) -> Var | None:
+    kept = [part for part in parts if part.shape[axis] != 0] or [parts[0]]
+    if len(kept) == 1:
+        return kept[0]
+    return kept[0].apply("concat", *kept, axis=axis) if len(kept) < len(parts) else None
+
+
+@rule("cast")
+def drop_idle_cast(out: TensorType, x: Var, *, dtype: DType) -> Var | None:
+    return x if x.dtype == dtype else None
+
+
+@rule("mul", "div", "pow")
+def drop_unit_operand(out: TensorType, x: Var, y: Var) -> Var | None:
+    return x if _is_filled_with(y, 1) and out.shape == x.shape else None
+
+
+@rule("pow")
+def multiply_out_small_power(out: TensorType, x: Var, y: Var) -> Var | None:
+    if out.shape != x.shape or (is_float(x.dtype) and x.dtype.itemsize < 4):
+        return None
+    if _is_filled_with(y, 2):
+        return x * x
+    return x * x * x if _is_filled_with(y, 3) else None
+
+
+@rule("index")
+def slice_at_known_position(out: TensorType, x: Var, *indices: Var) -> Var | None:
+    """A single position that is certain to be in range is a view."""
+    if len(indices) > 1 or indices[0].known is None or indices[0].known.size != 1:
+        return None
+    position = int(np.asarray(indices[0].known).item())
+    start = position + x.shape[0] if position < 0 else position
+    if not dims.proves(dims.minimum(dims.at_least(start, 0), dims.at_least(x.shape[0], start + 1))):
+        return None
+    starts, sizes = (start, *[0] * (x.rank - 1)), (1, *x.shape[1:])
+    return x.apply("slice", x, starts=starts, steps=(1,) * x.rank, sizes=sizes).reshape(out.shape)
