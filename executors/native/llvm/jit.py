@@ -1,0 +1,64 @@
+"""From IR to object code, and from object code to addresses in this process."""
+
+import ctypes.util
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import count
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from executors.native.llvm.function import Module
+from executors.native.target import Target, host
+
+_serial = count()
+_lock = threading.RLock()
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+def compile_module(module: Module, *, assembly: bool = False) -> bytes:
+    """The code is explicit about vectors and loops, so it needs only its variables put in registers."""
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
+        machine = _machine(module.target)
+        parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
+        parsed.verify()
+        with (
+            llvm.create_pipeline_tuning_options() as tuning,
+            llvm.create_pass_builder(machine, tuning) as builder,
+        ):
+            with llvm.create_new_module_pass_manager() as passes:
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_aggressive_dce_pass()
+                passes.run(parsed, builder)
+        return bytes(machine.emit_assembly(parsed).encode() if assembly else machine.emit_object(parsed))
+
+
+@cache
+def _linker() -> Any:
+    ctypes.CDLL(
+        "libm.so.6" if "linux" in host().triple else ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL
+    )
+    _machine(host())
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:
+    """A mapping from each export to its address. The code is freed with it."""
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in (imports or {}).items():
+        builder.import_symbol(name, address)
+    with _lock:
+        return builder.link(_linker(), f"hybrid{next(_serial)}")
