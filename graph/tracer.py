@@ -28,6 +28,8 @@ from graph.var import Emitter, Var
 
 # Folding may double the elements that it was given and add this many. Larger results are made by the run.
 FOLD_ALLOWANCE = 1 << 14
+# A node with this attribute is kept whole, so that every run infers its shapes afresh.
+FORCE_INFERENCE = "_force_infershape_when_running"
 
 
 def run_kernel(op: Primitive, operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
@@ -192,7 +194,10 @@ class Tracer(Emitter):
             if node.callee is None:
                 raise ShapeError("there is nothing to apply")
             try:
-                results = self._apply(node.callee, operands, node.attributes, len(node.outputs))
+                attributes = dict(node.attributes)
+                if attributes.pop(FORCE_INFERENCE, False) and self.draw is None:
+                    raise NeedsValue
+                results = self._apply(node.callee, operands, attributes, len(node.outputs))
             except NeedsValue:
                 results = self.emit(
                     node.callee, operands, node.attributes, [UnknownType()] * len(node.outputs)

@@ -1,0 +1,226 @@
+"""What a model takes, and how a request is checked against that and converted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from attrs import evolve, frozen
+
+from graph import dims
+from graph.dims import MAX_SIZE, Dim, Symbol
+from graph.errors import InputError, OptionError, ShapeRangeError
+from graph.ir import Parameter
+from graph.types import FLOAT32, FLOAT64, Array, DType, OptionalType, SequenceType, TensorType, Type, is_float
+from hybrid.options import suggestion
+from hybrid.ranges import Range, Ranges, parse_axis, parse_shape
+
+
+@frozen
+class Input:
+    """An input of a model. `ranges` has an entry for each axis of a tensor of known rank."""
+
+    name: str
+    type: Type
+    ranges: tuple[Range, ...] = ()
+    has_default: bool = False
+    is_used: bool = True  # False where `outputs=` has pruned all that reads it
+
+    @classmethod
+    def of(cls, parameter: Parameter) -> Input:
+        bounds = map(dims.bounds, getattr(parameter.type, "shape", ()))
+        ranges = tuple(Range(max(low, 0), min(high, MAX_SIZE)) for low, high in bounds)
+        return cls(parameter.name, parameter.type, ranges, parameter.default is not None)
+
+    @property
+    def is_required(self) -> bool:
+        return self.is_used and not self.has_default and not isinstance(self.type, OptionalType)
+
+    def convert(self, value: Any) -> Any:
+        """The value in the form that a plan takes. Raises InputError if it has none."""
+        data = _convert(value, self.type, f"input {self.name!r}")
+        if isinstance(self.type, TensorType):
+            for axis, (size, allowed) in enumerate(zip(data.shape, self.ranges, strict=True)):
+                if not allowed.low <= size <= allowed.high:
+                    raise ShapeRangeError(
+                        f"input {self.name!r} has size {size} on axis {axis}, but it must be {allowed}; "
+                        f"the shape is {list(data.shape)}"
+                    )
+        return data
+
+    def __str__(self) -> str:
+        if not isinstance(self.type, TensorType):
+            return f"{self.name}: {self.type}"
+        axes = (
+            str(size) if isinstance(size, int) or allowed == Range() else f"{size}={allowed}"
+            for size, allowed in zip(self.type.shape, self.ranges, strict=True)
+        )
+        return f"{self.name}: {self.type.dtype.name}[{', '.join(axes)}]"
+
+
+def describe(parameters: Sequence[Parameter], ranges: Ranges) -> list[Input]:
+    """The inputs, narrowed by `input_shape_range`."""
+    inputs = {parameter.name: Input.of(parameter) for parameter in parameters}
+    ordered = [name for name, spec in inputs.items() if not spec.has_default]
+    if ranges and isinstance(ranges[0][0], int) and len(ranges) != len(ordered):
+        raise OptionError(f"input_shape_range has {len(ranges)} shapes, but the inputs are {ordered}")
+    axes = {
+        str(size) for p in parameters for size in getattr(p.type, "shape", ()) if isinstance(size, Symbol)
+    }
+    for key, value in ranges:
+        name = ordered[key] if isinstance(key, int) else key
+        if name in inputs:
+            inputs[name] = _narrowed(inputs[name], parse_shape(value))
+        elif name in axes:
+            for other, spec in inputs.items():
+                if isinstance(spec.type, TensorType):
+                    stated = [parse_axis(value) if str(size) == name else Range() for size in spec.type.shape]
+                    inputs[other] = _narrowed(spec, stated)
+        else:
+            raise OptionError(
+                f"input_shape_range: {name!r} is no input or dimension{suggestion(name, [*inputs, *axes])}; "
+                f"the inputs are {', '.join(map(str, inputs.values()))}"
+            )
+    return list(inputs.values())
+
+
+def _narrowed(spec: Input, stated: Sequence[Range]) -> Input:
+    dtype = getattr(spec.type, "dtype", None)
+    if dtype is None or isinstance(spec.type, SequenceType):
+        raise OptionError(f"input_shape_range: input {spec} is not a tensor")
+    declared = spec.type.shape if isinstance(spec.type, TensorType) else None
+    if declared is None:
+        declared = tuple(Symbol(f"{spec.name}[{axis}]") for axis in range(len(stated)))
+    if len(declared) != len(stated):
+        raise OptionError(f"input_shape_range gives {len(stated)} axes for input {spec}")
+    ranges = tuple(map(_overlap, stated, spec.ranges or stated))
+    for axis, allowed in enumerate(ranges):
+        if allowed.low > allowed.high:
+            raise OptionError(f"input_shape_range: {stated[axis]} does not fit axis {axis} of input {spec}")
+    # A declared size is kept where it lies in the range: the graph may rely on it.
+    shape = [r.low if r.low == r.high else size for size, r in zip(declared, ranges, strict=True)]
+    return evolve(spec, type=TensorType(dtype, shape), ranges=ranges)
+
+
+def _overlap(a: Range, b: Range) -> Range:
+    return Range(max(a.low, b.low), min(a.high, b.high))
+
+
+def symbolic_types(inputs: Sequence[Input], *, trust_names: bool) -> list[Type]:
+    """The types to lower for. With `trust_names`, equally named axes share a symbol and their ranges."""
+    shared: dict[str, Range] = {}
+    for spec in inputs:
+        for size, allowed in zip(getattr(spec.type, "shape", ()), spec.ranges, strict=True):
+            if trust_names and isinstance(size, Symbol):
+                shared[size.name] = _overlap(allowed, shared.get(size.name, allowed))
+
+    def axis_size(spec: Input, axis: int, size: Dim) -> Dim:
+        name, allowed = f"{spec.name}[{axis}]", spec.ranges[axis]
+        if isinstance(size, Symbol) and (joint := shared.get(size.name)) and joint.low <= joint.high:
+            name, allowed = size.name, joint
+        return allowed.low if allowed.low == allowed.high else Symbol(name, *allowed)
+
+    return [
+        TensorType(spec.type.dtype, [axis_size(spec, *pair) for pair in enumerate(spec.type.shape)])
+        if isinstance(spec.type, TensorType)
+        else spec.type
+        for spec in inputs
+    ]
+
+
+def fits(types: Sequence[Type], values: Sequence[Any], own: frozenset[Symbol] | None = None) -> bool:
+    """Whether each symbol, or each of `own`, is given one size, within its range."""
+    sizes: dict[Dim, int] = {}
+    for type_, data in zip(types, values, strict=True):
+        if isinstance(type_, TensorType):
+            for dim, size in zip(type_.shape, data.shape, strict=True):
+                if isinstance(dim, int) or own is None or dim in own:
+                    low, high = dims.bounds(dim)
+                    if sizes.setdefault(dim, size) != size or not low <= size <= high:
+                        return False
+    return True
+
+
+def convert_request(inputs: Mapping[str, Input], feeds: Any) -> dict[str, Any]:
+    """Checks a request, and gives its values as plans take them. An omitted optional is None."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"a request is a dict with the keys {list(inputs)}, not {type(feeds).__name__}")
+    problems = [f"unknown input {name!r}{suggestion(name, inputs)}" for name in feeds if name not in inputs]
+    problems += [f"missing input {n!r}" for n, spec in inputs.items() if n not in feeds and spec.is_required]
+    if problems:
+        expected = ", ".join(str(spec) for spec in inputs.values() if not spec.has_default) or "no inputs"
+        raise InputError(f"{', '.join(problems)}; the model takes {expected}")
+    return {
+        name: spec.convert(feeds.get(name))
+        for name, spec in inputs.items()
+        if spec.is_used and (name in feeds or not spec.has_default)
+    }
+
+
+def _convert(value: Any, type_: Type, label: str) -> Any:
+    if isinstance(type_, OptionalType):
+        return None if value is None else _convert(value, type_.content, label)
+    if isinstance(type_, SequenceType):
+        if not isinstance(value, list | tuple):
+            raise InputError(
+                f"{label} is a sequence, so it takes a list of arrays, not {type(value).__name__}"
+            )
+        items = [_array(item, type_.dtype, f"item {k} of {label}") for k, item in enumerate(value)]
+        for k, item in enumerate(items):
+            if type_.ranks is not None and item.ndim not in type_.ranks:
+                raise InputError(
+                    f"item {k} of {label} has rank {item.ndim}, not one of {sorted(type_.ranks)}"
+                )
+        return items
+    array = _array(value, type_.dtype, label)
+    if isinstance(type_, TensorType) and array.ndim != len(type_.shape):
+        if type_.shape or array.size != 1:
+            raise InputError(
+                f"{label} has shape {list(array.shape)}, of rank {array.ndim}, but must be {type_}"
+            )
+        return array.reshape(())
+    return array
+
+
+def _array(value: Any, dtype: DType | None, label: str) -> Array:
+    if value is None:
+        raise InputError(f"{label} is None, but must be an array")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{label} cannot be read as an array: {error}") from error
+    if dtype is not None and array.dtype != dtype:
+        # Python's numbers have no dtype of their own to defend.
+        converted = _cast(array, dtype, weak=isinstance(value, int | float | list | tuple))
+        if converted is None:
+            raise InputError(
+                f"{label} has dtype {array.dtype.name}, which does not convert to {dtype.name} without loss"
+            )
+        array = converted
+    return np.require(array, None, "CAE")
+
+
+def _cast(array: Array, dtype: DType, weak: bool) -> Array | None:
+    source = array.dtype
+    if weak and not array.size:
+        return array.astype(dtype)
+    if dtype.hasobject or source.kind in "OSUMm" or source.names:
+        return array.astype(str).astype(dtype) if dtype.hasobject and source.kind in "SU" else None
+    if source.kind == "c" and dtype.kind != "c":
+        return None
+    if is_float(source) and not (is_float(dtype) or dtype.kind == "c"):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+            if (source, dtype) == (FLOAT64, FLOAT32) or (weak and (is_float(dtype) or dtype.kind == "c")):
+                return converted
+            back = (converted.real if source.kind != dtype.kind == "c" else converted).astype(source)
+            # Comparing signs catches a round trip that wraps around twice.
+            same = (back == array) | (array != array)
+            if source.kind in "iu" and dtype.kind in "iu":
+                same &= (converted < 0) == (array < 0)
+    except (TypeError, ValueError):
+        return None
+    return converted if np.all(same) else None

@@ -1,0 +1,91 @@
+"""The options of `load` and `HybridModelBuilder`, each defined once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any
+
+from attrs import evolve, field, fields, frozen
+
+from graph.errors import OptionError
+from hybrid.ranges import Ranges, parse_ranges
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    nearest = get_close_matches(str(name), list(known), 1)
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def _integer(low: int) -> Callable[[Any], int | None]:
+    def parse(value: Any) -> int | None:
+        if value is not None and (
+            not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low
+        ):
+            raise ValueError(f"an integer of at least {low}")
+        return None if value is None else int(value)
+
+    return parse
+
+
+def _one_of(*choices: object) -> Callable[[Any], Any]:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(" or ".join(map(repr, choices)))
+        return choices[choices.index(value)]
+
+    return parse
+
+
+def _names(value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError("a list of one or more names")
+    return tuple(dict.fromkeys(names))
+
+
+def _function(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ValueError("a function of (done, total)")
+    return value
+
+
+def _option(default: Any, parse: Callable[[Any], Any], *, shapes_plan: bool = False) -> Any:
+    """`parse` raises ValueError with what it expects. Options that shape the plan key the cache."""
+    return field(default=default, metadata={"parse": parse, "shapes_plan": shapes_plan})
+
+
+@frozen
+class Options:
+    input_shape_range: Ranges = _option((), parse_ranges, shapes_plan=True)
+    outputs: tuple[str, ...] | None = _option(None, _names, shapes_plan=True)
+    executor: str = _option("native", _one_of("native", "host"), shapes_plan=True)
+    opt_level: int = _option(1, _one_of(0, 1), shapes_plan=True)
+    device: str = _option("cpu", _one_of("cpu"), shapes_plan=True)
+    threads: int | None = _option(None, _integer(1))
+    seed: int | None = _option(None, _integer(0))
+    progress: Callable[[int, int], object] | None = _option(None, _function)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        parsers = {option.name: option.metadata["parse"] for option in fields(cls)}
+        parsed = {}
+        for name, value in given.items():
+            if name not in parsers:
+                raise OptionError(
+                    f"unknown option {name!r}{suggestion(name, parsers)}; the options are {', '.join(parsers)}"
+                )
+            try:
+                parsed[name] = parsers[name](value)
+            except OptionError:
+                raise
+            except ValueError as error:
+                raise OptionError(f"{name} must be {error}, not {value!r}") from None
+        return cls(**parsed)
+
+    def of_plan(self) -> Options:
+        """With defaults for those that do not shape the plan."""
+        return evolve(self, **{f.name: f.default for f in fields(Options) if not f.metadata["shapes_plan"]})

@@ -1,0 +1,175 @@
+"""Runs the tasks of a plan as they become ready.
+
+Ready counts and last uses are plain synchronous state. One coroutine drives them for both kinds of
+run: in a blocking run no task suspends, so `complete` can step it without an event loop. Under
+asyncio a task gets an asyncio task only if it may wait and something else could run meanwhile.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Coroutine, Sequence
+from heapq import heappop, heappush
+from typing import Any, TypeVar
+
+from attrs import frozen
+
+from executors.protocol import Run, TaskContext, outlast
+from graph.dims import Symbol
+from graph.errors import GuardFailure
+from graph.ir import Graph
+from graph.lower import lower
+from graph.types import Type
+from hybrid.inputs import fits
+from hybrid.model import Plan
+from hybrid.options import Options
+from hybrid.planner import GraphPlanner
+
+T = TypeVar("T")
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    coroutine.close()
+    raise RuntimeError("a task suspended in a blocking run")
+
+
+class Progress:
+    """How far one run of a plan has come. Of the ready tasks, the earliest in the plan goes first."""
+
+    __slots__ = ("awaited", "readers", "ready", "scheduler", "values")
+
+    def __init__(self, scheduler: Scheduler, arguments: Sequence[Any]) -> None:
+        self.scheduler = scheduler
+        self.values = [*arguments, *scheduler.plan.slots[len(arguments) :]]
+        self.readers = scheduler.readers.copy()
+        self.awaited = scheduler.awaited.copy()
+        self.ready = scheduler.first.copy()
+
+    def start(self) -> tuple[int, list[Any]]:
+        """Takes a ready task and its inputs, and lets go of those that nothing else will read."""
+        index = heappop(self.ready)
+        inputs = []
+        for slot in self.scheduler.plan.tasks[index].inputs:
+            inputs.append(self.values[slot])
+            self.readers[slot] -= 1
+            if not self.readers[slot]:
+                self.values[slot] = None
+        return index, inputs
+
+    def finish(self, index: int, outputs: Sequence[Any]) -> None:
+        for slot, value in zip(self.scheduler.plan.tasks[index].outputs, outputs, strict=False):
+            if self.readers[slot]:
+                self.values[slot] = value
+        for follower in self.scheduler.followers[index]:
+            self.awaited[follower] -= 1
+            if not self.awaited[follower]:
+                heappush(self.ready, follower)
+
+
+class _InFlight:
+    """The tasks of one run that overlap."""
+
+    def __init__(self) -> None:
+        self.indices: dict[asyncio.Task[Sequence[Any]], int] = {}
+        self.finished: asyncio.Queue[asyncio.Task[Sequence[Any]]] = asyncio.Queue()
+
+    def start(self, index: int, work: Coroutine[Any, Any, Sequence[Any]]) -> None:
+        task = asyncio.create_task(work)
+        task.add_done_callback(self.finished.put_nowait)
+        self.indices[task] = index
+
+    async def next(self) -> tuple[int, Sequence[Any]]:
+        task = await self.finished.get()
+        return self.indices.pop(task), task.result()
+
+    async def stop(self) -> None:
+        for task in self.indices:
+            task.cancel()
+        await outlast(self.indices)
+
+
+class Scheduler:
+    """A plan with its tasks linked. It serves any number of runs at once."""
+
+    def __init__(self, plan: Plan, linker: PlanLinker) -> None:
+        self.plan = plan
+        self.tasks = [task.work.link(linker) for task in plan.tasks]
+        self.readers = plan.readers
+        self.awaited = [len(task.after) for task in plan.tasks]
+        self.first = [index for index, count in enumerate(self.awaited) if not count]
+        self.followers: list[list[int]] = [[] for _ in plan.tasks]
+        for index, task in enumerate(plan.tasks):
+            for earlier in task.after:
+                self.followers[earlier].append(index)
+
+    async def call(self, arguments: Sequence[Any], caller: TaskContext, turn: int = 0) -> list[Any]:
+        sizes = caller.sizes.copy()
+        self.plan.entry.apply(arguments, sizes)
+        return await self.run(arguments, sizes, caller.run, (*caller.place, turn))
+
+    async def run(
+        self, arguments: Sequence[Any], sizes: dict[Symbol, int], run: Run, place: tuple[int, ...] = ()
+    ) -> list[Any]:
+        """The plan's entry must have been applied to `sizes`."""
+        progress = Progress(self, arguments)
+        flying: _InFlight | None = None
+        try:
+            while progress.ready or (flying and flying.indices):
+                if flying and not (progress.ready and flying.finished.empty()):
+                    progress.finish(*await flying.next())
+                    continue
+                index, inputs = progress.start()
+                task, context = self.tasks[index], TaskContext(run, inputs, sizes, (*place, index))
+                if (
+                    run.blocking
+                    or not (progress.ready or (flying and flying.indices))
+                    or not task.waits(context)
+                ):
+                    progress.finish(index, await task.run(context))
+                else:
+                    flying = flying or _InFlight()
+                    flying.start(index, task.run(context))
+                if run.overdue:
+                    await run.pause()
+        finally:
+            if flying and flying.indices:
+                await flying.stop()
+        return [progress.values[slot] for slot in self.plan.results]
+
+    def close(self) -> None:
+        for task in self.tasks:
+            task.close()
+
+
+class _Specialized(Scheduler):
+    """The plan of a deferred partition, whose lowering may have given two axes one symbol."""
+
+    async def call(self, arguments: Sequence[Any], caller: TaskContext, turn: int = 0) -> list[Any]:
+        if not fits(self.plan.entry.types, arguments, self.plan.entry.symbols):
+            raise GuardFailure("axes that were taken to be equal differ")
+        return await super().call(arguments, caller, turn)
+
+
+@frozen(eq=False)
+class PlanLinker:
+    options: Options
+
+    @property
+    def threads(self) -> int | None:
+        return self.options.threads
+
+    def link(self, plan: Plan) -> Scheduler:
+        return Scheduler(plan, self)
+
+    def specialize(
+        self, graph: Graph, types: Sequence[Type], bound: Collection[Symbol], prefix: str, optimistic: bool
+    ) -> Scheduler:
+        rewrite = self.options.opt_level > 0
+        lowered = lower(graph, types, optimistic=optimistic, rewrite=rewrite, bound=bound, prefix=prefix)
+        return _Specialized(GraphPlanner.plan_root(lowered, self.options, is_model=False), self)
