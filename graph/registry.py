@@ -86,6 +86,11 @@ def composite(name: str, *, effect: bool = False) -> Callable[[Function], Functi
     return declare
 
 
+def is_defined(name: str) -> bool:
+    """Whether one of the modules imported so far defines the operator."""
+    return name in _defined
+
+
 @cache
 def operators() -> dict[str, Operator]:
     """Every defined operator, by name."""

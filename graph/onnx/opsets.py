@@ -172,6 +172,12 @@ def _asymmetric_resize(node: Draft) -> None:
     node.move_to_input("scales", 1, FLOAT32)
     node.op, node.inputs = "Resize", [node.inputs[0], None, *node.inputs[1:]]
     node.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    if node.attributes.get("mode", "nearest") == "nearest":  # which rounded up on the axes that shrink
+        x, _, scales = node.inputs
+        one = Constant.of(np.array(1, FLOAT32))
+        shrinking = {**node.attributes, "nearest_mode": "ceil"}
+        x = node.before("Resize", x, None, node.before("Min", scales, one), **shrinking)
+        node.inputs = [x, None, node.before("Max", scales, one)]
 
 
 @_until(13, "Softmax", "LogSoftmax", "Hardmax")

@@ -110,7 +110,7 @@ class Reader:
     instances: dict[object, Graph] = Factory(dict)
 
     def main_graph(self, proto: onnx.GraphProto, *, overridable: bool) -> Graph:
-        """The first IR versions had to list every initializer as an input, so theirs are not `overridable`."""
+        """Early IR versions listed every initializer as an input, so theirs are not `overridable`."""
         constants = self._initializers(proto)
         names: Names = {}
         parameters = []
