@@ -96,6 +96,7 @@ def erf(high):
 
 def main():
     # The ranges of SIN and TAN allow for a quotient that is rounded the wrong way at 2**20.
+    # That of SIN is also one whose rounding gives sin(pi / 2) = 1 and nothing larger.
     fits = {
         "EXP": exp(5, np.float32),
         "EXP_FLOAT64": exp(11, np.float64),
@@ -106,7 +107,7 @@ def main():
         "LOG_FOR_POW": log(12, np.float64),
         "TANH": odd(np.tanh, LN2 / 4, 5),
         "TANH_FLOAT64": odd(np.tanh, LN2 / 4, 13, np.float64),
-        "SIN": odd(np.sin, np.pi / 2 + 0.1, 9),
+        "SIN": odd(np.sin, np.pi / 2 + 0.115, 9),
         "TAN": tan(np.pi / 4 + 0.045),
         "ASIN": odd(np.arcsin, 0.5, 11),
         "ATAN": odd(np.arctan, 1, 17),

@@ -28,7 +28,7 @@ def call(name: str, *operands: Reg) -> Reg:
 
 
 def patch(name: str, hard: Reg, result: Reg, *operands: Reg) -> Reg:
-    """Replaces the `hard` lanes on a cold path. The others stay, so that no lane depends on its neighbours."""
+    """Replaces only the `hard` lanes, on a cold path, so that no lane depends on its neighbours."""
     cell = result.f.cell(result)
     with result.f.when(hard.any(), rare=True):
         cell.set(hard.select(call(name, *operands), result))
