@@ -1,3 +1,4 @@
+import ctypes
 import re
 
 import numpy as np
@@ -117,6 +118,20 @@ def test_bounded_functions_stay_within_one(name):
 )
 def test_exact_values(name, x, expected):
     assert apply(FUNCTIONS[name], np.float32(x)).tolist() == expected
+
+
+@pytest.mark.skipif(not host().has("fma"), reason="reads an x86-64 flag, after inline code")
+@pytest.mark.parametrize("name", ["exp", "sigmoid"])
+def test_results_of_zero_do_not_underflow(name):
+    def underflows(x):
+        process, flag = ctypes.CDLL(None), 0x10
+        apply(FUNCTIONS[name], x)  # compiles it
+        process.feclearexcept(flag)
+        apply(FUNCTIONS[name], x)
+        return bool(process.fetestexcept(flag))
+
+    assert underflows(np.float32([-100]))
+    assert not underflows(np.float32([*np.linspace(-105, -1000, 10_000), -3.4e38, -np.inf]))
 
 
 def test_integer_powers_are_exact():
