@@ -126,7 +126,7 @@ class Call(Atom):
     def __new__(cls, function: str, args: tuple[Dim, ...], low: int, high: int) -> Call:
         self = object.__new__(cls)
         self.function, self.args, self.low, self.high = function, args, low, high
-        self.order = hash((zlib.crc32(function.encode()), args))
+        self.order = hash((zlib.crc32(function.encode()), *map(_fingerprint, args)))
         self.terms, self.symbols = (((self,), 1),), symbols_in(args)
         return _calls.setdefault((function, args), self)
 
@@ -150,6 +150,11 @@ _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
 _sums: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
 
+def _fingerprint(dim: Dim) -> int:
+    """Python gives -1 and -2 one hash, which would leave the order of some terms open."""
+    return 2 * dim if isinstance(dim, int) else dim.order
+
+
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
 
@@ -171,7 +176,8 @@ def _total(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     if (known := _sums.get(kept)) is not None:
         return known
     result = Expr()
-    result.terms, result.order, result.low, result.high = kept, hash(kept), 0, 0
+    result.terms, result.low, result.high = kept, 0, 0
+    result.order = hash(tuple((monomial, _fingerprint(scale)) for monomial, scale in kept))
     result.symbols = frozenset().union(*(atom.symbols for monomial, _ in kept for atom in monomial))
     for monomial, scale in kept:
         low = high = scale

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from graph import dims
 from graph.dims import Call, Dim, Symbol
-from graph.errors import ModelError, NodeError
+from graph.errors import ModelError, NodeError, ShapeError
 from graph.ir import Constant, Graph, Parameter
 from graph.tracer import Tracer
 from graph.types import TensorType, Type, symbols_of
@@ -38,7 +38,14 @@ def lower(
         b.scope.parameters = [evolve(p, type=t) for p, t in zip(graph.parameters, given, strict=True)]
         own = frozenset[Symbol]().union(*map(symbols_of, given)).difference(bound)
         b.scope.binds = sorted(own, key=lambda symbol: symbol.name)
-        b.scope.outputs = [var.value for var in b.inline(graph, [Var(b, p) for p in b.scope.parameters])]
+        try:
+            results = b.inline(graph, [Var(b, p) for p in b.scope.parameters])
+        except ShapeError:
+            if not b.assumed:
+                raise
+            # The model may work for just the sizes that were assumed away.
+            return lower(graph, types, optimistic=False, rewrite=rewrite, bound=bound, prefix=prefix)
+        b.scope.outputs = [var.value for var in results]
         merged = _merge_axes([check.condition for check in b.assumed], own)
         if not merged:
             b.scope.drop_dead_nodes()

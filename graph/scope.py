@@ -24,6 +24,7 @@ class Scope:
     shared: dict[object, Node] = Factory(dict)  # for common subexpressions
     _facts: set[Dim] = Factory(set)
     _binders: dict[Symbol, int] = Factory(dict)
+    _last_guard: int = -1
 
     def add(self, node: Node) -> None:
         self._binders.update(dict.fromkeys(node.binds, len(self.nodes)))
@@ -39,10 +40,19 @@ class Scope:
         """Places a check as early as its symbols allow, so that it precedes whatever relies on it."""
         self._facts.add(check.condition)
         last = max((self._binders.get(symbol, -1) for symbol in check.symbols), default=-1)
+        if check.guard:
+            self._last_guard = max(self._last_guard, last)
+        else:  # it may follow from an assumption, and is no error where that does not hold
+            last = max(last, self._last_guard)
         if last < 0:
             self.checks.append(check)
         else:
             self.nodes[last].checks += (check,)
+
+    def abandon(self, failure: Check) -> None:
+        """Drops the nodes of a graph that can never run, so that it fails when it is entered."""
+        self.nodes, self.shared, self._binders, self._last_guard = [], {}, {}, -1
+        self.checks.append(failure)
 
     def drop_dead_nodes(self) -> None:
         self.nodes = live_nodes(self.nodes, self.outputs)

@@ -81,6 +81,12 @@ def compute(
     return b.op.sizes(elements=elements, shape=result.shape, dtype=result.dtype)
 
 
+def _counts_up(b: Tracer, dim: Dim) -> bool:
+    """Whether it can be relied on not to be negative, as a size less a little nearly never is."""
+    low, high = dims.bounds(dim)
+    return low >= 0 or (2 * high > -low and b.assume(dims.at_least(dim, 0)))
+
+
 def _dispatch(
     b: Tracer,
     op: Primitive,
@@ -102,7 +108,9 @@ def _dispatch(
     if op.name == "reduce" and arrays[0].size and dims.product(result.shape) == 1:
         return reduce(_ARITHMETIC[_REDUCERS[attributes["kind"]]], arrays[0].flat)
     if op.name in ("div", "mod"):
-        if any(dims.bounds(dim)[0] < 0 for array in arrays for dim in array.flat):
+        # Dimensions round down, where `div` rounds toward zero.
+        signed = [*arrays[1].flat, *(arrays[0].flat if op.name == "div" else ())]
+        if not all(_counts_up(b, dim) for dim in signed):
             return None
         for divisor in arrays[1].flat:
             b.require(dims.at_least(divisor, 1), "integer division by zero")

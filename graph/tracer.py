@@ -23,11 +23,13 @@ from graph.errors import ModelError, NeedsValue, ShapeError
 from graph.ir import Check, Constant, Graph, Node, Origin, Result, Value
 from graph.registry import KERNEL_ERRORS, Composite, Operator, Primitive, operator
 from graph.scope import Scope, live_nodes
-from graph.types import INT64, Array, TensorType, Type, UnknownType, symbols_of
+from graph.types import INT64, Array, TensorType, Type, UnknownType, is_float, symbols_of
 from graph.var import Emitter, Var
 
 # Folding may double the elements that it was given and add this many. Larger results are made by the run.
 FOLD_ALLOWANCE = 1 << 14
+# These only copy elements, so a chain of float32 arithmetic on narrow floats runs on through them.
+_COPYING = frozenset(("reshape", "transpose", "expand", "slice", "concat", "pad", "index", "where"))
 # A node with this attribute is kept whole, so that every run infers its shapes afresh.
 FORCE_INFERENCE = "_force_infershape_when_running"
 
@@ -246,6 +248,12 @@ class Tracer(Emitter):
         return [results] if isinstance(results, Var) else list(results)
 
     def _primitive(self, op: Primitive, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Var]:
+        if op.name in _COPYING and (computed := [var for var in operands if var.unrounded is not None]):
+            dtype = computed[0].dtype
+            if all(var.dtype == dtype for var in operands if is_float(var.dtype)):
+                return [
+                    self._primitive(op, [var.widened() for var in operands], attributes)[0].narrowed(dtype)
+                ]
         if op.elementwise and len(operands) > 1:
             operands = self.align(*operands)
         key: object = op, *(None if var is None else var.value for var in operands), *attributes.items()

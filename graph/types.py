@@ -73,6 +73,11 @@ class UnknownType:
 Type: TypeAlias = TensorType | SequenceType | OptionalType | UnknownType
 
 
+def is_narrow(type_: Type) -> bool:
+    """Whether it is a tensor of floats that are narrower than float32."""
+    return isinstance(type_, TensorType) and type_.dtype.itemsize < 4 and is_float(type_.dtype)
+
+
 def type_of(data: object) -> Type:
     """The exact type of an array, a list of arrays or None."""
     if isinstance(data, np.ndarray):

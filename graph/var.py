@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from graph.dims import Dim, Shape, product
 from graph.errors import ShapeError
 from graph.ir import Constant, Value
-from graph.types import DType, TensorType, Type
+from graph.types import FLOAT32, DType, TensorType, Type, is_narrow
 
 
 class Emitter:
@@ -42,10 +42,14 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Var, Any], Var]:
 
 @define(eq=False, repr=False)
 class Var:
-    """A value, with the builder that its operators append to. A Python number takes its dtype."""
+    """A value, with the builder that its operators append to. A Python number takes its dtype.
+
+    A narrow float that was computed in float32 keeps that result as `unrounded`, for more arithmetic.
+    """
 
     builder: Emitter
     value: Value
+    unrounded: Var | None = None
 
     __array_ufunc__ = None  # makes `array + var` call `__radd__`
 
@@ -92,6 +96,21 @@ class Var:
 
     def astype(self, dtype: DTypeLike) -> Var:
         return self.apply("cast", self, dtype=np.dtype(dtype))
+
+    def widened(self) -> Var:
+        """As float32 if it is a narrower float, and otherwise as it is."""
+        if self.unrounded is not None:
+            return self.unrounded
+        return self.astype(FLOAT32) if is_narrow(self.type) else self
+
+    def narrowed(self, dtype: DType) -> Var:
+        """Undoes `widened`."""
+        rounded = self.astype(dtype)
+        return (
+            Var(self.builder, rounded.value, self)
+            if is_narrow(rounded.type) and self.dtype == FLOAT32
+            else rounded
+        )
 
     def reshape(self, shape: Sequence[Dim]) -> Var:
         return self.apply("reshape", self, shape=tuple(shape))

@@ -7,8 +7,9 @@ from typing import Any
 import onnx
 from onnx import defs, helper
 
+from graph.dims import symbols_in
 from graph.dtypes import code_of
-from graph.errors import ModelError
+from graph.errors import ModelError, NeedsValue
 from graph.ir import Graph
 from graph.onnx.reader import Reader
 from graph.types import TensorType, Type
@@ -25,10 +26,15 @@ def standard_body(
     for key, value in attributes.items():
         if key not in schema.attributes or isinstance(value, Graph):
             raise ModelError(f"attribute {key!r} is not supported")
-        kind = schema.attributes[key].type
+        kind: Any = schema.attributes[key].type
         given = float(value) if kind == defs.OpSchema.AttrType.FLOAT else value
-        node.attribute.append(helper.make_attribute(key, given, attr_type=kind.value))
-    return _read(node.SerializeToString(), tuple(_type_proto(type_).SerializeToString() for type_ in types))
+        node.attribute.append(helper.make_attribute(key, given, attr_type=int(kind)))
+    body = _read(node.SerializeToString(), tuple(_type_proto(type_).SerializeToString() for type_ in types))
+    if body is not None:
+        return body
+    if any(isinstance(type_, TensorType) and symbols_in(type_.shape) for type_ in types):
+        raise NeedsValue  # some bodies exist only for literal sizes
+    raise ModelError("ONNX does not define it for these attributes and inputs")
 
 
 def _type_proto(type_: Type | None) -> onnx.TypeProto:
@@ -39,7 +45,7 @@ def _type_proto(type_: Type | None) -> onnx.TypeProto:
 
 
 @lru_cache(maxsize=64)
-def _read(call: bytes, types: tuple[bytes, ...]) -> Graph:
+def _read(call: bytes, types: tuple[bytes, ...]) -> Graph | None:
     node = onnx.NodeProto.FromString(call)
     schema: Any = defs.get_schema(node.op_type, node.domain)
     if schema.has_function:
@@ -50,10 +56,12 @@ def _read(call: bytes, types: tuple[bytes, ...]) -> Graph:
         except RuntimeError as error:
             raise ModelError(str(error)) from error
     if not function.node:
-        raise ModelError("ONNX does not define it for these attributes and inputs")
+        return None
     del function.output[len(node.output) :]
     defaults = {
         name: item.default_value for name, item in schema.attributes.items() if item.default_value.type
     }
     attributes = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
-    return Reader({}).function(function, [bool(name) for name in node.input], attributes)
+    return Reader({"": defs.onnx_opset_version()}).function(
+        function, [bool(name) for name in node.input], attributes
+    )

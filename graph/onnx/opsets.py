@@ -151,6 +151,11 @@ def _fourier_axis(node: Draft) -> None:
     node.move_to_input("axis", 2)
 
 
+@_until(29, "HammingWindow")
+def _hamming_coefficients(node: Draft) -> None:
+    node.attributes.update(alpha=25 / 46, beta=21 / 46)
+
+
 @_until(20, "GridSample")
 def _sampling_modes(node: Draft) -> None:
     mode = node.attributes.get("mode", "linear")

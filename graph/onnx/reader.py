@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx
 from attrs import Factory, define, evolve
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Origin, Parameter, Result, Value
@@ -70,10 +70,12 @@ def _parse(source: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
         raise ModelError(f"{label} is an HTML page, not a model: download the raw file")
     if data.startswith(b"PK\x03\x04"):
         raise ModelError(f"{label} is a zip archive, such as a PyTorch checkpoint, not an ONNX model")
+    model = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(data)
+        model.ParseFromString(data)
     except DecodeError as error:
         raise ModelError(f"{label} is no ONNX model, or is cut short") from error
+    return model
 
 
 def _domain(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 from attrs import frozen
@@ -46,15 +47,17 @@ def signature(domain: str, op: str, opset: int) -> Signature | None:
     """None for an operator that ONNX does not know."""
     if not defs.has(op, domain):
         return None
+    if op == "LayerNormalization":  # ONNX Runtime's optimiser wrote it into models before it was standard
+        opset = max(opset, 17)
     if not 0 < opset < 2**31 or not defs.has(op, opset, domain):
         raise ModelError(f"it does not exist in opset {opset}")
-    schema = defs.get_schema(op, opset, domain)
+    schema: Any = defs.get_schema(op, opset, domain)
     single = defs.OpSchema.FormalParameterOption.Single
     return Signature(
         schema.since_version,
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         tuple(k for k, formal in enumerate(schema.inputs) if formal.option == single),
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )

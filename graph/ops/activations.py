@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from graph.ops.common import check_choice, in_float32, positions, reduce
+from graph.ops.common import as_stored, check_choice, in_float32, positions, reduce
 from graph.registry import composite
 from graph.rewrites import producer
 from graph.tracer import Tracer
@@ -12,6 +12,7 @@ from graph.var import Var
 
 
 @composite("Relu")
+@in_float32
 def relu(b: Tracer, x: Var) -> Var:
     return b.op.maximum(x, 0)
 
@@ -23,13 +24,14 @@ def leaky_relu(b: Tracer, x: Var, *, alpha: float = 0.01) -> Var:
 
 
 @composite("PRelu")
+@in_float32
 def prelu(b: Tracer, x: Var, slope: Var) -> Var:
     return b.op.where(x < 0, x * slope, x)
 
 
 @composite("ThresholdedRelu")
 def thresholded_relu(b: Tracer, x: Var, *, alpha: float = 1.0) -> Var:
-    return b.op.where(x > alpha, x, 0)
+    return b.op.where(as_stored(x) > alpha, x, 0)
 
 
 @composite("Elu")

@@ -1,26 +1,25 @@
 """What the expansions of several families share."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import wraps
 from typing import Any, cast
 
 from graph import dims
-from graph.dims import Dim
+from graph.dims import Dim, Shape
 from graph.errors import ShapeError
 from graph.registry import Function
 from graph.tracer import Tracer
-from graph.types import FLOAT32, TensorType, is_float
+from graph.types import FLOAT32, is_narrow
 from graph.var import Var
 
 
-def is_narrow(var: object) -> bool:
-    if not isinstance(var, Var) or not isinstance(var.type, TensorType):
-        return False
-    return is_float(var.dtype) and var.dtype.itemsize < 4
-
-
 def widen(x: Var) -> Var:
-    return x.astype(FLOAT32) if is_narrow(x) else x
+    return x.widened()
+
+
+def as_stored(x: Var) -> Var:
+    """Widens a narrow float after rounding it, for a decision that must agree with its stored value."""
+    return x.astype(FLOAT32) if is_narrow(x.type) else x
 
 
 def in_float32(expand: Function) -> Function:
@@ -28,13 +27,15 @@ def in_float32(expand: Function) -> Function:
 
     @wraps(expand)
     def widened(b: Tracer, x: Var, *operands: Var | None, **attributes: Any) -> Any:
-        if not is_narrow(x):
+        if not is_narrow(x.type):
             return expand(b, x, *operands, **attributes)
 
         def narrow(y: Var) -> Var:
-            return y.astype(x.dtype) if y.dtype == FLOAT32 else y
+            return y.narrowed(x.dtype) if y.dtype == FLOAT32 else y
 
-        results = expand(b, widen(x), *(None if v is None else widen(v) for v in operands), **attributes)
+        results = expand(
+            b, x.widened(), *(None if v is None else v.widened() for v in operands), **attributes
+        )
         return narrow(results) if isinstance(results, Var) else [narrow(y) for y in results]
 
     return cast(Function, widened)
@@ -116,15 +117,24 @@ def stack(parts: Sequence[Var], axis: int) -> Var:
 def pad_or_crop(
     b: Tracer, x: Var, before: Sequence[Dim], after: Sequence[Dim], fill: Any = 0, mode: str = "constant"
 ) -> Var:
-    """Pads by the positive amounts, after cropping by the negative ones."""
-    low, high = ([dims.maximum(-amount, 0) for amount in amounts] for amounts in (before, after))
-    if any(amount != 0 for amount in (*low, *high)):
+    """Pads by the positive amounts, and crops by the negative ones."""
+
+    def parts(sign: int) -> list[Shape]:
+        return [tuple(dims.maximum(amount * sign, 0) for amount in amounts) for amounts in (before, after)]
+
+    def pad(x: Var) -> Var:
+        low, high = parts(1)
+        return b.op.pad(x, fill, before=low, after=high, mode=mode)
+
+    def crop(x: Var) -> Var:
+        low, high = parts(-1)
         sizes = tuple(size - a - z for size, a, z in zip(x.shape, low, high, strict=True))
         for size in sizes:
             b.require(dims.at_least(size, 0), "cannot crop {} to {}", x.shape, sizes)
-        x = b.op.slice(x, starts=tuple(low), steps=(1,) * x.rank, sizes=sizes)
-    low, high = ([dims.maximum(amount, 0) for amount in amounts] for amounts in (before, after))
-    return b.op.pad(x, fill, before=tuple(low), after=tuple(high), mode=mode)
+        return b.op.slice(x, starts=low, steps=(1,) * x.rank, sizes=sizes)
+
+    # A crop may reach into constant padding. The other modes repeat only what the crop leaves.
+    return crop(pad(x)) if mode == "constant" else pad(crop(x))
 
 
 def reduce(x: Var, kind: str, axes: Iterable[int]) -> Var:
@@ -135,10 +145,6 @@ def reduce(x: Var, kind: str, axes: Iterable[int]) -> Var:
 
 def mean(x: Var, axes: Collection[int]) -> Var:
     return reduce(x, "sum", axes) / dims.product(x.shape[axis] for axis in axes)
-
-
-def unary(op: str) -> Callable[[Tracer, Var], Var]:
-    return lambda b, x: x.apply(op, x)
 
 
 def stretch_to(b: Tracer, x: Var, shape: Sequence[Dim]) -> Var:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from graph import dims
-from graph.errors import ShapeError
+from graph.errors import NeedsValue, ShapeError
 from graph.ir import Graph
+from graph.ops.common import flip, move_axis, pick, size_of
 from graph.primitives.control import trace_case, trace_loop
 from graph.registry import composite
 from graph.tracer import Tracer
@@ -85,11 +86,6 @@ def loop(
     return trace_loop(b, trips, always if go is None else _flag(b, go), initial, step)
 
 
-def _reversed(x: Var) -> Var:
-    rest = x.rank - 1
-    return x.apply("slice", x, starts=(x.shape[0] - 1, *[0] * rest), steps=(-1, *[1] * rest), sizes=x.shape)
-
-
 @composite("Scan")
 def scan(
     b: Tracer,
@@ -105,30 +101,26 @@ def scan(
     own, captured = _split(operands, captures)
     initial, inputs = _split(own, num_scan_inputs)
     for k, x in enumerate(inputs):
-        axis = x.axis(scan_input_axes[k] if scan_input_axes else 0)
-        x = x.transpose([axis, *(other for other in range(x.rank) if other != axis)])
-        inputs[k] = _reversed(x) if scan_input_directions and scan_input_directions[k] else x
+        x = move_axis(x, scan_input_axes[k] if scan_input_axes else 0, 0)
+        inputs[k] = flip(x, 0) if scan_input_directions and scan_input_directions[k] else x
         b.same(inputs[0].shape[0], x.shape[0], "the scanned inputs have lengths {} and {}")
     length = inputs[0].shape[0]
 
     def row(x: Var, i: Var) -> Var:
-        starts = (*b.sizes_of(i), *[0] * (x.rank - 1))
-        return b.op.slice(x, starts=starts, steps=(1,) * x.rank, sizes=(1, *x.shape[1:])).reshape(x.shape[1:])
+        return pick(x, 0, size_of(b, i)) if length != 0 else b.constant(0, x.dtype).expand(x.shape[1:])
 
     def step(i: Var, state: Sequence[Var]) -> list[Var]:
-        arguments = [
-            *state,
-            *(row(x, i) if length != 0 else b.constant(0, x.dtype).expand(x.shape[1:]) for x in inputs),
-        ]
+        arguments = [*state, *(row(x, i) for x in inputs)]
         return [b.constant(True), *b.inline(body, [*arguments, *captured], _label(b, "body"))]
 
     results = trace_loop(b, b.tensor_of(length), b.constant(True), initial, step)
     final, outputs = results[: len(initial)], results[len(initial) :]
     for k, y in enumerate(outputs):
-        if isinstance(y.type, UnknownType) and not any([*scan_output_axes, *scan_output_directions]):
+        if isinstance(y.type, UnknownType):
+            if any([*scan_output_axes, *scan_output_directions]):
+                raise NeedsValue
             continue
         y = y.reshape((length, *y.shape[1:]))
-        y = _reversed(y) if scan_output_directions and scan_output_directions[k] else y
-        axis = y.axis(scan_output_axes[k] if scan_output_axes else 0)
-        outputs[k] = y.transpose([*range(1, axis + 1), 0, *range(axis + 1, y.rank)])
+        y = flip(y, 0) if scan_output_directions and scan_output_directions[k] else y
+        outputs[k] = move_axis(y, 0, scan_output_axes[k] if scan_output_axes else 0)
     return [*final, *outputs]

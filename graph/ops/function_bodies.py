@@ -16,12 +16,9 @@ NAMES = (
     "LinearAttention",
     "LogCumSumExp",
     "NegativeLogLikelihoodLoss",
-    "Pack",
     "RotaryEmbedding",
     "SoftmaxCrossEntropyLoss",
     "SwiGLU",
-    "Unpack",
-    "ai.onnx.preview::FlexAttention",
 )
 
 

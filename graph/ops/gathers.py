@@ -7,7 +7,7 @@ from graph.errors import NeedsValue, ShapeError
 from graph.ops.common import along, check_choice, move_axis, pick, positions, replaced, size_of, stack, take
 from graph.registry import composite
 from graph.tracer import Tracer
-from graph.types import BOOL, FLOAT64, INT64, STRING, is_float
+from graph.types import BOOL, FLOAT64, INT64, STRING, UINT64, is_float
 from graph.var import Var
 
 _REDUCTIONS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
@@ -71,11 +71,13 @@ def _scatter(b: Tracer, x: Var, updates: Var, indices: Sequence[Var], reduction:
     indices = b.align(*indices)
     if reduction != "mean":
         return b.op.scatter(x, updates, *indices, kind=_REDUCTIONS[reduction])
-    wide = x.dtype if is_float(x.dtype) and x.dtype.itemsize >= 4 else FLOAT64
+    wide = FLOAT64 if is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
     one = b.constant(1, wide)
     total = b.op.scatter(x.astype(wide), updates.astype(wide), *indices, kind="sum")
     count = b.op.scatter(one.expand(x.shape), one.expand(updates.shape), *indices, kind="sum")
-    return b.op.where(count == 1, x, (total / count).astype(x.dtype))
+    if not is_float(wide):
+        total -= total % count  # so that the quotient rounds down
+    return (total / count).astype(x.dtype)
 
 
 @composite("ScatterElements")
@@ -126,7 +128,7 @@ def non_zero(b: Tracer, x: Var) -> Var:
     flat = b.op.compress(b.op.iota(size=x.size), mask.reshape((x.size,)))
     if not x.rank:
         return b.constant(0, INT64).expand((0, flat.size))
-    coordinates = []
+    coordinates: list[Var] = []
     for size in x.shape[:0:-1]:
         divisor = dims.maximum(size, 1)
         flat, coordinates = flat / divisor, [flat % divisor, *coordinates]

@@ -14,7 +14,7 @@ from graph.tracer import Tracer
 from graph.types import FLOAT32, FLOAT64, INT64, STRING, Array, DType, is_float
 from graph.var import Var
 
-_LITERALS = {"value_int": INT64, "value_float": FLOAT32, "value_string": STRING}
+_LITERALS: dict[str, DType] = {"value_int": INT64, "value_float": FLOAT32, "value_string": STRING}
 
 
 def constant_data(attributes: Mapping[str, Any]) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from graph import dims
 from graph.dtypes import dtype_of
 from graph.errors import ShapeError
-from graph.ops.common import check_choice, distinct_axes, in_float32, mean, reduce, stretch_to, widen
+from graph.ops.common import check_choice, distinct_axes, in_float32, mean, reduce, stretch_to
 from graph.registry import composite
 from graph.tracer import Tracer
 from graph.types import FLOAT64
@@ -31,14 +31,14 @@ def _per_channel(b: Tracer, parameter: Var, x: Var) -> Var:
 
 def _stashed(x: Var, stash_type: int) -> Var:
     """Statistics are never computed in less than float32, nor in less than the input has."""
-    return x.astype(FLOAT64) if dtype_of(stash_type) == FLOAT64 else widen(x)
+    return x.astype(FLOAT64) if dtype_of(stash_type) == FLOAT64 else x.widened()
 
 
 @composite("BatchNormalization")
 def batch_normalization(
     b: Tracer, x: Var, *parameters: Var, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
 ) -> list[Var]:
-    y = widen(x)
+    y = x.widened()
     scale, bias, centre, variance = (_per_channel(b, parameter, y) for parameter in parameters)
     running = []
     if training_mode:
@@ -47,7 +47,7 @@ def batch_normalization(
             blend = old.astype(y.dtype) * momentum + new.reshape(old.shape) * (1 - momentum)
             running.append(blend.astype(old.dtype))
     factor = scale * _inverse_spread(variance, epsilon)
-    return [(y * factor + (bias - centre * factor)).astype(x.dtype), *running]
+    return [(y * factor + (bias - centre * factor)).narrowed(x.dtype), *running]
 
 
 @composite("InstanceNormalization")
@@ -85,7 +85,7 @@ def layer_normalization(
     y = deviation * inverse * stretch_to(b, scale.astype(inverse.dtype), x.shape)
     if bias is not None:
         y += stretch_to(b, bias.astype(y.dtype), x.shape)
-    return [y.astype(x.dtype), centre.astype(dtype_of(stash_type)), inverse.astype(dtype_of(stash_type))]
+    return [y.narrowed(x.dtype), centre.astype(dtype_of(stash_type)), inverse.astype(dtype_of(stash_type))]
 
 
 @composite("RMSNormalization")
@@ -94,7 +94,7 @@ def rms_normalization(
 ) -> Var:
     y = _stashed(x, stash_type)
     y *= _inverse_spread(mean(y * y, range(x.axis(axis), x.rank)), epsilon)
-    return (y * stretch_to(b, scale.astype(y.dtype), x.shape)).astype(scale.dtype)
+    return (y * stretch_to(b, scale.astype(y.dtype), x.shape)).narrowed(scale.dtype)
 
 
 @composite("MeanVarianceNormalization")

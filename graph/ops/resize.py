@@ -211,11 +211,11 @@ def resize(
     if mode == "nearest":
         y = _nearest(b, x, changing, sources, nearest_mode)
     else:
-        y = x.astype(dtype)
+        y = x.widened().astype(dtype)
         blend = Filter(mode == "cubic", cubic_coeff_a, bool(antialias), bool(exclude_outside))
         for axis, source in zip(changing, sources, strict=True):
             y = blend.apply(b, y, axis, source)
-        y = y.astype(x.dtype) if is_float(x.dtype) else _saturated(b, y, x)
+        y = y.narrowed(x.dtype) if is_float(x.dtype) else _saturated(b, y, x)
     if transform == "tf_crop_and_resize":
         for axis, source in zip(changing, sources, strict=True):
             outside = (source < 0) | (source > axis.old - 1)

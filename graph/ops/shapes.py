@@ -33,7 +33,8 @@ def reshape(b: Tracer, x: Var, shape: Var, *, allowzero: int = 0) -> Var:
     sizes, open_ends = [], []
     for axis, size in enumerate(given):
         is_open = 0 if b.assume(dims.at_least(size, 0)) else dims.equal(size, -1)
-        b.require(dims.at_least(size, -1), "shape {} has a negative size", given)
+        if is_open != 0:
+            b.require(dims.at_least(size, -1), "shape {} has a negative size", given)
         if not allowzero and axis < x.rank and size != x.shape[axis]:
             copies = dims.equal(size, 0)
             harmless = dims.maximum(1 - copies, dims.equal(x.shape[axis], 0))

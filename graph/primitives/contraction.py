@@ -89,11 +89,11 @@ def conv_type(b: Tracer, x: Var, w: Var, *, group: int, **geometry: Any) -> Tens
 @primitive("conv", conv_type)
 def conv(x: Array, w: Array, *, group: int, **geometry: Any) -> Array:
     """ONNX's Conv without bias. The geometry is `strides`, `dilations`, and the pads `before` and `after`."""
-    filters = widened(w).reshape(group, w.shape[0] // group, *w.shape[1:])
+    filters: Any = widened(w).reshape(group, w.shape[0] // group, *w.shape[1:])
     total: Any = 0
     for tap, seen in _taps(widened(x), 0, w.shape[2:], **geometry):
         columns = seen.reshape(x.shape[0], group, w.shape[1], int(np.prod(seen.shape[2:])))
-        total += (filters[:, :, :, *tap] @ columns).reshape(x.shape[0], w.shape[0], *seen.shape[2:])
+        total += (filters[..., *tap] @ columns).reshape(x.shape[0], w.shape[0], *seen.shape[2:])
     return np.asarray(total, x.dtype)
 
 

@@ -21,7 +21,6 @@ from graph.dims import Dim, Symbol
 from graph.errors import ShapeError
 from graph.ir import Check, Parameter, Value
 from graph.registry import CASE, LOOP
-from graph.scope import Scope
 from graph.tracer import Tracer
 from graph.types import FLOAT32, INT64, TensorType, Type, UnknownType, join
 from graph.var import Var
@@ -37,14 +36,10 @@ def _stand_in(b: Tracer, type_: Type) -> Value:
     return b.constant(0).value
 
 
-def _failing(b: Tracer, scope: Scope, error: ShapeError) -> None:
-    """Makes a subgraph that can never run into one that fails when it is entered."""
-    problem = getattr(error, "problem", str(error))
-    scope.nodes, scope.checks = (
-        [],
-        [*scope.checks, Check(0, "{}", (problem,), getattr(error, "origin", b.origin))],
-    )
-    scope.shared.clear()
+def _failure(b: Tracer, error: ShapeError) -> Check:
+    """An error that an assumption may have caused is only a guard."""
+    problem, origin = getattr(error, "problem", str(error)), getattr(error, "origin", b.origin)
+    return Check(0, "{}", (problem,), origin, guard=bool(b.assumed))
 
 
 def trace_case(b: Tracer, index: Var, branches: Sequence[Branch]) -> list[Var]:
@@ -58,7 +53,7 @@ def trace_case(b: Tracer, index: Var, branches: Sequence[Branch]) -> list[Var]:
             try:
                 scope.outputs = [var.value for var in branch()]
             except ShapeError as error:
-                _failing(b, scope, error)
+                scope.abandon(_failure(b, error))
                 failures[scope] = error
     sound = [scope for scope in scopes if scope not in failures]
     if not sound:

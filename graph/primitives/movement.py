@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
-from graph.dims import Shape
+from graph.dims import Dim, Shape
 from graph.errors import ShapeError
 from graph.primitives.elementwise import shared_dtype
 from graph.registry import primitive
@@ -16,16 +16,29 @@ from graph.var import Var
 Ints = tuple[int, ...]
 
 
+def _from_data(size: Dim) -> bool:
+    return any(symbol.low < 0 for symbol in dims.symbols_in(size))
+
+
 def require_sizes(b: Tracer, shape: Shape) -> None:
     """Requires every size to be possible. Those that came from data may be anything."""
     for size in shape:
         b.require(dims.at_least(size, 0), "shape {} has a negative size", shape)
-        if any(symbol.low < 0 for symbol in dims.symbols_in(size)) or isinstance(size, int):
+        if _from_data(size) or isinstance(size, int):
             b.require(dims.at_least(dims.MAX_SIZE, size), "shape {} is too large", shape)
 
 
-def reshape_type(b: Tracer, x: Var, *, shape: Shape) -> TensorType:
+def _require_shape(b: Tracer, shape: Shape) -> None:
+    """Also keeps the product of several sizes from data small, so that 64-bit code cannot wrap it around."""
     require_sizes(b, shape)
+    if sum(map(_from_data, shape)) > 1:
+        for axis in range(1, len(shape)):
+            room = dims.MAX_SIZE // dims.maximum(dims.product(shape[:axis]), 1)
+            b.require(dims.at_least(room, shape[axis]), "shape {} is too large", shape)
+
+
+def reshape_type(b: Tracer, x: Var, *, shape: Shape) -> TensorType:
+    _require_shape(b, shape)
     b.require(dims.equal(x.size, dims.product(shape)), "cannot reshape {} to {}", x.shape, shape)
     return TensorType(x.dtype, shape)
 
@@ -48,7 +61,7 @@ def transpose(x: Array, *, perm: Ints) -> Array:
 
 
 def expand_type(b: Tracer, x: Var, *, shape: Shape) -> TensorType:
-    require_sizes(b, shape)
+    _require_shape(b, shape)
     b.require(int(len(shape) >= x.rank), "cannot expand {} to {}", x.shape, shape)
     for old, new in zip(reversed(x.shape), reversed(shape), strict=False):
         if not b.holds(dims.equal(old, new)):
