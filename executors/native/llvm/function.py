@@ -112,9 +112,13 @@ class Function:
         self._blocks[depth].lines.append(f"{reg.name} = {text}")
         return reg
 
-    def pin(self, reg: Reg) -> Reg:
-        """A copy whose users stay inside the present block and share nothing with those of the original."""
-        return self.effect(f"bitcast {reg} to {reg.type}", reg.kind, reg.lanes)
+    @contextmanager
+    def outermost(self) -> Iterator[None]:
+        """Lets pure instructions leave a `when` too. They must be cheap, and safe wherever their operands exist."""
+        block = self._blocks[-1]
+        floor, block.floor = block.floor, 0
+        yield
+        block.floor = floor
 
     def call(
         self,

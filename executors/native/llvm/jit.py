@@ -48,7 +48,9 @@ def _linker() -> Any:
         "libm.so.6" if "linux" in host().triple else ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL
     )
     _machine(host())
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    linker = llvm.create_lljit_compiler(suppress_errors=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # workers run its code until the process ends
+    return linker
 
 
 def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:

@@ -1,0 +1,1 @@
+"""Generators of kernels. They emit what `lowering` decided, for any vector width."""

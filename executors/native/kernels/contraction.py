@@ -1,0 +1,216 @@
+"""The one contraction, behind matrix products and convolutions.
+
+An item is one panel of columns for one block of rows. A thread takes neighbouring panels together,
+so that it fills the table of row addresses once and runs the epilogue along whole cache lines.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+from attrs import define
+
+from executors.native.kernels.arithmetic import KINDS
+from executors.native.kernels.blocked import Blocked
+from executors.native.kernels.loops import Point, nested, traverse, unflatten
+from executors.native.kernels.step import Bindings, Code
+from executors.native.kernels.tile import Tile
+from executors.native.llvm.values import BIT, I32, PTR, U64, Reg
+from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbol, load, typical
+from executors.native.statements import Axes, dense_offset, volume
+from graph import dims
+from graph.dims import Dim, Symbol
+
+BLOCK_BYTES = 160 << 10  # of the left operand in one block of rows, which should stay in the L2 cache
+BLOCK_COLUMNS = 64
+MAX_TABLE = 4096
+MAX_UNROLLED_TAPS = 12
+COLUMN = axis_symbol(0)
+
+
+def inside(code: Code, limits: Sequence[tuple[Dim, Dim]], bindings: Bindings) -> Reg:
+    """Whether each position is within its size."""
+    result = code.f.const(1, BIT)
+    for position, size in limits:
+        result &= code.dim(position, bindings).bits(U64) < code.dim(size).bits(U64)
+    return result
+
+
+@define(eq=False)
+class Contraction(Blocked):
+    """`result[batch, rows, group, column]` sums `left` times `right` over the taps and the depth.
+
+    `left` loads the first element of a row for one tap, and the depth follows it in memory, group after
+    group. A tap that breaks one of `limits` reads zeros. `right` is written in the batch, the taps,
+    `step` and `COLUMN`. It is packed panel by panel as the kernel runs, unless `packed` holds it all.
+    """
+
+    tile: Tile
+    left: Scalar
+    right: Scalar
+    batch: Axes
+    rows: Axes
+    taps: Axes
+    depth: Dim
+    step: Symbol
+    columns: Dim
+    groups: int = 1
+    limits: Sequence[tuple[Dim, Dim]] = ()
+    packed: Buffer | None = None
+    _scratch: Buffer | None = None
+
+    @property
+    def width(self) -> Dim:
+        return self.columns * self.groups
+
+    def operands(self) -> list[Scalar]:
+        return [self.left, self.right if self.packed is None else load(self.packed, 0)]
+
+    def writes(self) -> list[Buffer]:
+        return [*super().writes(), *([self._scratch] if self._scratch else [])]
+
+    def finish(self) -> None:
+        if self.packed is None:
+            self._scratch = Buffer(self.tile.dtype, (THREADS, self._tap_count, self.depth, self.tile.columns))
+
+    @property
+    def _tap_count(self) -> int:
+        return typical(volume(self.taps))
+
+    @property
+    def _block_rows(self) -> int:
+        reach = max(typical(self.depth), 1) * min(self._tap_count, 3) * self.left.dtype.itemsize
+        wanted = min(max(BLOCK_BYTES // reach, 24), 96 if self.packed else 144, MAX_TABLE // self._tap_count)
+        return max(wanted // self.tile.rows, 1) * self.tile.rows
+
+    @property
+    def _blocks(self) -> Dim:
+        return dims.ceildiv(volume(self.rows), self._block_rows)
+
+    @property
+    def _panels(self) -> Dim:
+        return dims.ceildiv(self.columns, self.tile.columns)
+
+    @property
+    def items(self) -> Dim:
+        return volume(self.batch) * self._blocks * self.groups * self._panels
+
+    @property
+    def cycles(self) -> Dim:
+        tile = self.tile
+        vectors = (
+            volume(self.batch) * self.groups * self._panels * tile.vectors * self._tap_count * self.depth
+        )
+        return vectors * (volume(self.rows) + 3) // (2 * tile.group) + self.epilogue_cycles
+
+    def emit(self, code: Code, begin: Reg, end: Reg) -> None:
+        f, tile = code.f, self.tile
+        together = max(BLOCK_COLUMNS // tile.columns, 1)
+        table = f.reserve(self._block_rows * self._tap_count * 8)
+        sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
+        zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
+        height, panels, blocks, columns = map(
+            code.dim, (volume(self.rows), self._panels, self._blocks, self.columns)
+        )
+        tiles = code.dim(dims.ceildiv(volume(self.rows), tile.rows))
+        block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
+        axes = (*self.batch, (block, self._blocks), (group, self.groups), (panel, self._panels))
+        position = f.cell(begin)
+        with f.forever() as proceed:
+            item = position.get()
+            proceed(item < end)
+            at = unflatten(code, axes, item)
+            last = panels.min(at[panel] + (end - item))
+            position.set(item + (last - at[panel]))
+            row = at[block] * tiles // blocks * tile.rows
+            rows = height.min((at[block] + 1) * tiles // blocks * tile.rows) - row
+            self._fill_table(code, table, at, at[group] * code.dim(self.depth), row, rows, zeros)
+            with f.range(at[panel], last, together) as first:
+                stop = last.min(first + together)
+                with f.range(first, stop) as index:
+                    place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
+                    self._multiply(
+                        code, table, rows, at, at[group], index, place, together * tile.columns, zeros
+                    )
+                start, offset = first * tile.columns, at[group] * columns
+                flat = code.dim(dense_offset(self.batch), at) * height + row
+                span = offset + start, offset + columns.min(stop * tile.columns)
+                self.emit_epilogue(code, sums, together * tile.columns, flat, rows, *span, self._aligned_to)
+
+    @property
+    def _aligned_to(self) -> int:
+        return math.gcd(self.tile.columns, *(scale for _, scale in dims.terms_of(self.columns)))
+
+    def _multiply(
+        self,
+        code: Code,
+        table: Reg,
+        rows: Reg,
+        at: Bindings,
+        group: Reg,
+        index: Reg,
+        sums: Reg,
+        stride: int,
+        zeros: str | None,
+    ) -> None:
+        f, tile = code.f, self.tile
+        steps = code.dim(dims.ceildiv(self.depth, tile.group))
+        size = steps * (self._tap_count * tile.step_bytes)
+        if self.packed is not None:
+            panel = code.pointer(self.packed).at((group * code.dim(self._panels) + index) * size)
+            following = panel.at(size)
+        else:
+            assert self._scratch is not None
+            panel = following = code.pointer(self._scratch).at(code.dim(THREAD) * size)
+            self._pack(code, panel, at, group * code.dim(self.columns), index * tile.columns)
+        skips = zeros if typical(self.depth) >= 32 else None
+        f.call(
+            tile.function(f.module, self._tap_count, skips),
+            table,
+            rows,
+            self._tap_count,
+            steps,
+            panel,
+            following,
+            sums,
+            stride,
+        )
+
+    def _fill_table(
+        self, code: Code, table: Reg, at: Bindings, shift: Reg, row: Reg, rows: Reg, zeros: str | None
+    ) -> None:
+        f, kind = code.f, KINDS[self.left.dtype]
+        unrolled = self.taps if self._tap_count <= MAX_UNROLLED_TAPS else ()
+        with (
+            traverse(code, self.rows, row, row + rows) as (position, flat),
+            nested(code, () if unrolled else self.taps, {**at, **position}) as outer,
+        ):
+            for tap in product(*(range(typical(size)) for _, size in unrolled)):
+                fixed: dict[Symbol, Dim] = {symbol: k for (symbol, _), k in zip(unrolled, tap, strict=True)}
+                address = code.pointer(self.left.buffer).at(shift, kind)
+                address = address.at(code.dim(dims.substitute(self.left.offset, fixed), outer), kind)
+                if zeros is not None:
+                    limits = [(dims.substitute(place, fixed), size) for place, size in self.limits]
+                    address = inside(code, limits, outer).select(address, f.symbol(zeros))
+                entry = code.dim(dims.substitute(dense_offset(self.taps), fixed), outer)
+                f.store(table.at((flat - row) * self._tap_count, PTR).at(entry, PTR), address)
+
+    def _pack(self, code: Code, panel: Reg, at: Bindings, offset: Reg, start: Reg) -> None:
+        f, tile, kind = code.f, self.tile, KINDS[self.tile.dtype]
+        steps = (*self.taps, (self.step, self.depth))
+        left = code.dim(self.columns) - start
+
+        def copy(*, masked: bool) -> None:
+            with nested(code, steps, at) as bindings:
+                place = panel.at(code.dim(dense_offset(steps), bindings) * tile.columns, kind)
+                with f.range(0, tile.columns, tile.lanes) as column:
+                    mask = f.vector(range(tile.lanes), I32) < (left - column).to(I32) if masked else None
+                    point = Point(
+                        code, {**bindings, COLUMN: offset + start + column}, COLUMN, tile.lanes, mask
+                    )
+                    f.store(place.at(column, kind), point.value(self.right).splat(tile.lanes))
+
+        whole = f.const(1, BIT) if self._aligned_to == tile.columns else left >= tile.columns
+        f.either(whole, lambda: copy(masked=False), lambda: copy(masked=True))

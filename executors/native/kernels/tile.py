@@ -1,0 +1,206 @@
+"""The register tile at the heart of every contraction, and the layout of the weights that it reads.
+
+A tile multiplies a few rows by one *panel*: `columns` neighbouring columns, stored step after step.
+It finds the rows through a table with an address for each row and tap, which is all that it knows of
+convolution.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from attrs import evolve, frozen
+
+from executors.native.kernels.arithmetic import KINDS
+from executors.native.llvm.function import Cell, Function, Module
+from executors.native.llvm.values import F16, F32, I8, I16, I32, I64, PTR, U16, U32, Kind, Reg
+from executors.native.scalars import typical
+from executors.native.target import Target
+from graph.dims import Dim
+from graph.types import FLOAT32, Array, DType
+
+UNROLL = 4
+LINE = 64
+STREAM_AHEAD = 1536  # bytes, where each weight is used by one tile only
+MIN_NARROWED = 1 << 15  # elements; smaller weights stay in cache as they are
+
+
+def integer_group(target: Target) -> int:
+    """How many 8-bit products one instruction adds into each 32-bit lane, exactly."""
+    if target.has("avx512vnni") or (target.has("avxvnni") and target.lanes == 8):
+        return 4
+    return 2 if target.is_x86 else 1
+
+
+@frozen
+class Tile:
+    target: Target
+    dtype: DType  # of the sums
+    rows: int
+    vectors: int
+    group: int  # elements of the depth in one step
+    stored: Kind  # U16 stands for bfloat16
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes * 4 // self.dtype.itemsize
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def step_bytes(self) -> int:
+        return self.columns * self.group * self.stored.size
+
+    def storing(self, weights: Array) -> Tile:
+        """The tile for the narrowest type that holds these weights exactly."""
+        if self.dtype != FLOAT32 or weights.size < MIN_NARROWED:
+            return self
+        halves = self.target.has("f16c") or not self.target.is_x86
+        if halves and weights.dtype == np.float16:
+            return evolve(self, stored=F16)
+        for sample in (weights[:, :8], weights):
+            brain = not np.any(sample.astype(FLOAT32, copy=False).view(np.uint32) & 0xFFFF)
+            with np.errstate(over="ignore"):
+                if not brain and not (halves and np.array_equal(sample.astype(np.float16), sample)):
+                    return self
+        return evolve(self, stored=U16 if brain else F16)
+
+    def pack(self, weights: Array) -> Array:
+        """From [count, depth, columns] to [count, panels, steps, columns of a panel, group], padded with zeros."""
+        if self.stored == U16:
+            weights = (weights.astype(FLOAT32, copy=False).view(np.uint32) >> 16).astype(np.uint16)
+        count, depth, width = weights.shape
+        panels, steps = -(-width // self.columns), -(-depth // self.group)
+        if depth % self.group or width % self.columns:
+            weights = np.pad(weights, [(0, 0), (0, -depth % self.group), (0, -width % self.columns)])
+        dtype = next(dtype for dtype, kind in KINDS.items() if kind == self.stored)
+        raw = np.empty(weights.size * dtype.itemsize + LINE, np.uint8)
+        packed = raw[-raw.ctypes.data % LINE :][: weights.size * dtype.itemsize].view(dtype)
+        packed = packed.reshape(count, panels, steps, self.columns, self.group)
+        packed[...] = weights.reshape(count, steps, self.group, panels, self.columns).transpose(0, 3, 1, 4, 2)
+        return packed
+
+    def read(self, step: Reg, vector: int) -> Reg:
+        """One register of weights, widened."""
+        lanes = self.lanes * self.group
+        raw = step.f.load(step.at(vector * lanes, self.stored), self.stored, lanes)
+        if self.group > 1:
+            return raw.to(I16 if self.group == 2 else I8)
+        return (
+            (raw.to(U32) << 16).bits(F32)
+            if self.stored == U16 and self.dtype == FLOAT32
+            else raw.to(KINDS[self.dtype])
+        )
+
+    def multiply_add(self, total: Reg, left: Reg, right: Reg) -> Reg:
+        f, bits = total.f, self.lanes * 32
+        if self.group == 4:
+            return f.call(
+                f"llvm.x86.avx512.vpdpbusd.{bits}", total, left.bits(I8), right, result=I32, lanes=self.lanes
+            )
+        if self.group == 2:
+            name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+            return total + f.call(f"llvm.x86.{name}", left.bits(I16), right, result=I32, lanes=self.lanes)
+        return left.intrinsic("fmuladd", right, total) if total.kind.is_float else total + left * right
+
+    def function(self, module: Module, taps: int, padding: str | None) -> str:
+        """`(table, rows, taps, steps, panel, next panel, sums, stride of the sums)`, for any number of rows.
+
+        A tap is skipped where every row of a tile reads the constant named `padding`.
+        """
+        return module.shared(
+            (self, taps > 1, padding), partial(_Panel(self, taps > 1, padding).write, module)
+        )
+
+
+def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> Tile:
+    """The shape that wastes least, counting both padded columns and the loads for each multiply-add."""
+    group = 4 // operand.itemsize if operand != dtype else 1
+    lanes, width = target.lanes * 4 // dtype.itemsize, max(typical(columns), 1)
+
+    def rows(vectors: int) -> int:
+        return min(8, (target.registers - vectors - 1 - (group == 2)) // vectors)
+
+    def cost(vectors: int) -> float:
+        padded = -(-width // (lanes * vectors)) * vectors
+        pace = max(
+            1, 1.15 * (rows(vectors) + vectors) / (rows(vectors) * vectors), 9 / (rows(vectors) * vectors)
+        )
+        return padded * pace * (1 + 0.02 * (vectors != target.registers // 8))
+
+    vectors = min(range(1, target.registers // 16 + 3), key=cost)
+    return Tile(target, dtype, rows(vectors), vectors, group, I8 if group > 1 else KINDS[dtype])
+
+
+@frozen
+class _Panel:
+    tile: Tile
+    has_taps: bool
+    padding: str | None
+
+    def write(self, module: Module) -> Function:
+        f = Function(module, [PTR, I64, I64, I64, PTR, PTR, PTR, I64])
+        table, rows, taps, steps, panel, following, sums, stride = f.args
+        taps = taps if self.has_taps else f.const(1)
+        tile = self.tile
+        # Rows are spread evenly over the tiles, and each tile fetches its share of the next panel.
+        tiles = (rows + (tile.rows - 1)) // tile.rows
+        pace = (LINE - 1 + tiles).to(U32) // tiles.to(U32)
+        ahead = f.cell(tiles.eq(1).select(panel.at(STREAM_AHEAD), following))
+        short, longer = rows.to(U32) // tiles.to(U32), rows.to(U32) % tiles.to(U32)
+        row = f.cell(0)
+        with f.range(0, tiles) as index:
+            first, height = row.get(), short.to(I64) + (index < longer.to(I64)).to(I64)
+            row.set(first + height)
+            for count in range(tile.rows, 0, -1):
+                with f.when(height.eq(count)):
+                    totals = self._multiply(
+                        table.at(first * taps, PTR), count, taps, steps, panel, ahead, pace.to(I64)
+                    )
+                    for (r, v), total in totals.items():
+                        f.store(sums.at((first + r) * stride + v * tile.lanes, total.kind), total)
+        return f
+
+    def _multiply(
+        self, table: Reg, rows: int, taps: Reg, steps: Reg, panel: Reg, ahead: Cell, pace: Reg
+    ) -> dict[tuple[int, int], Reg]:
+        f, tile, kind = table.f, self.tile, KINDS[self.tile.dtype]
+        places = [(r, v) for r in range(rows) for v in range(tile.vectors)]
+        # A short tile splits its sums, to have enough independent chains for the multiply-add units.
+        copies = 4 if len(places) <= 2 else 2 if len(places) <= 6 else 1
+        cells = [{place: f.cell(f.const(0, kind, tile.lanes)) for place in places} for _ in range(copies)]
+
+        def step(lines: list[Reg], weights: Reg, index: Reg, offset: int) -> None:
+            right = [
+                tile.read(weights.at(index * tile.step_bytes).at(offset * tile.step_bytes), v)
+                for v in range(tile.vectors)
+            ]
+            for r, line in enumerate(lines):
+                left = f.load(line.at(index, kind).at(offset, kind), kind).splat(tile.lanes)
+                for v in range(tile.vectors):
+                    cell = cells[offset % copies][r, v]
+                    cell.set(tile.multiply_add(cell.get(), left, right[v]))
+
+        with f.range(0, taps) as tap:
+            lines = [f.load(table.at(taps * r + tap, PTR), PTR) for r in range(rows)]
+            weights, whole = panel.at(tap * steps * tile.step_bytes), steps & -UNROLL
+            needed = f.const(self.padding is None, KINDS[np.dtype(bool)])
+            for line in lines if self.padding else ():
+                needed |= line.ne(f.symbol(self.padding or ""))
+            with f.when(needed):
+                with f.range(0, whole, UNROLL) as index:
+                    for offset in range(UNROLL):
+                        for _ in range(
+                            (offset + 1) * tile.step_bytes // LINE - offset * tile.step_bytes // LINE
+                        ):
+                            f.prefetch(ahead.get(), 2)
+                            ahead.set(ahead.get().at(pace))
+                        step(lines, weights, index, offset)
+                with f.range(whole, steps) as index:
+                    step(lines, weights, index, 0)
+        return {
+            place: sum((copy[place].get() for copy in cells[1:]), cells[0][place].get()) for place in places
+        }

@@ -1,0 +1,140 @@
+"""The state of lowering one region, and the table of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+from attrs import Factory, define
+
+from executors.native.kernels.nest import Nest
+from executors.native.lowering.sharing import stored_values
+from executors.native.lowering.tensors import Order, Tensor, axes_of, innermost
+from executors.native.scalars import Buffer, coefficient, number, parts
+from executors.native.statements import Block, Require, Stage, Statement, Store
+from executors.native.target import Target
+from graph import dims
+from graph.dims import INT64_MAX, INT64_MIN, Dim, Shape, Symbol
+from graph.ir import Check, Constant, Graph, Node, Origin, Value
+from graph.types import Array, DType, TensorType
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+MAX_PARTS, MAX_DEPTH = 160, 60  # of one expression
+
+
+def lowers(*ops: str) -> Callable[[Rule], Rule]:
+    """Registers `rule(lowering, node, *operands, **attributes)`, which gives a tensor or a list of them."""
+
+    def declare(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return declare
+
+
+def dtype_of(value: Value) -> DType:
+    assert isinstance(value.type, TensorType)
+    return value.type.dtype
+
+
+def shape_of(value: Value | None) -> Shape:
+    assert value is not None and isinstance(value.type, TensorType)
+    return value.type.shape
+
+
+@define(eq=False)
+class Lowering:
+    target: Target
+    block: Block = Factory(list)
+    origin: Origin = Factory(Origin)
+    tensors: dict[Value, Tensor] = Factory(dict)
+    layouts: dict[Value, Order] = Factory(dict)  # the order that a value's last reader needs
+    growing: dict[Value, Buffer] = Factory(dict)  # concatenations that append to a carried value
+    packed: dict[object, Buffer] = Factory(dict)
+    _serial: Iterator[int] = Factory(count)
+
+    def add(self, statement: Statement) -> None:
+        statement.origin = self.origin
+        self.block.append(statement)
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    def fresh(self) -> Symbol:
+        return Symbol(f"@value{next(self._serial)}", INT64_MIN, INT64_MAX)
+
+    def require(self, condition: Dim, message: str, *details: Any) -> None:
+        if not dims.proves(condition):
+            self.add(Require([Check(condition, message, details, self.origin)]))
+
+    def constant(self, data: Array) -> Tensor:
+        if data.size == 1:
+            return Tensor(data.shape, number(data, data.dtype))
+        return Tensor.dense(Buffer(data.dtype, data.shape, external=True, data=data), data.shape)
+
+    def tensor(self, value: Value | None) -> Tensor:
+        assert value is not None
+        if isinstance(value, Constant) and value not in self.tensors:
+            self.tensors[value] = self.constant(value.data)
+        return self.tensors[value]
+
+    def write(self, place: Tensor, x: Tensor) -> None:
+        """Stores `x` through a view of the same shape."""
+        if 0 not in place.shape:
+            stage = Stage(axes_of(place.shape, place.order()), (Store(place.element, x.element),))
+            self.add(Nest([stage]))
+
+    def copy(self, x: Tensor, order: Order | None = None) -> Tensor:
+        result = Tensor.empty(x.dtype, x.shape, order)
+        self.add(Nest([Stage(axes_of(x.shape, order), (Store(result.element, x.element),))]))
+        return result
+
+    def view(self, x: Tensor) -> Tensor:
+        """The same elements, in memory."""
+        return x if x.element.is_view else self.copy(x, x.order())
+
+    def strided(self, x: Tensor, axes: Sequence[int], contiguous: int | None = None) -> Tensor:
+        """A view with a fixed stride along each of `axes`, and a stride of 1 along `contiguous`."""
+        if x.element.is_view and all(stride(x, axis) is not None for axis in axes):
+            if contiguous is None or x.shape[contiguous] == 1 or stride(x, contiguous) == 1:
+                return x
+        return self.copy(x, x.order() if contiguous is None else innermost(x.order(), contiguous))
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        result = x.reshaped(shape) or self.copy(x).reshaped(shape)
+        assert result is not None
+        return result
+
+    def lower(
+        self, graph: Graph, nodes: Sequence[Node] | None = None, stored: set[Value] | None = None
+    ) -> None:
+        """Lowers the nodes of a graph, or some of them."""
+        stored = stored_values(graph) if stored is None else stored
+        outer = self.origin
+        for node in graph.nodes if nodes is None else nodes:
+            self.origin = node.origin
+            results = RULES[node.op](self, node, *map(self.tensor, node.inputs), **node.attributes)
+            for value, x in zip(
+                node.outputs, results if isinstance(results, list) else [results], strict=True
+            ):
+                self.tensors[value] = self._settle(x, value, value in stored)
+            if node.checks:
+                self.add(Require(node.checks))
+        self.origin = outer
+
+    def _settle(self, x: Tensor, value: Value, shared: bool) -> Tensor:
+        size = len(parts([x.element]))
+        if size > MAX_PARTS or x.element.depth > MAX_DEPTH:
+            return self.copy(x, x.order())
+        trivial = size <= 1 or (size <= 4 and not x.element.varies) or (size == 2 and x.element.op == "cast")
+        return self.copy(x, self.layouts.get(value) or x.order()) if shared and not trivial else x
+
+
+def stride(x: Tensor, axis: int) -> Dim | None:
+    return coefficient(x.element.offset, x.symbols[axis])

@@ -1,0 +1,49 @@
+"""Decides which values get memory. The others are computed inside whatever reads them.
+
+Arithmetic is stored when two kernels would repeat it, or when one would repeat it for each element
+of a broadcast.
+"""
+
+from collections import defaultdict
+
+from executors.native.scalars import typical
+from graph import dims
+from graph.ir import Graph, Node, Value
+from graph.registry import Primitive
+from graph.types import TensorType
+
+VIEWS = ("reshape", "transpose", "expand", "slice")
+
+
+def _size(value: Value) -> int:
+    assert isinstance(value.type, TensorType)
+    return typical(dims.product(value.type.shape))
+
+
+def _is_elementwise(node: Node) -> bool:
+    return isinstance(node.callee, Primitive) and node.callee.elementwise
+
+
+def stored_values(graph: Graph) -> set[Value]:
+    readers: defaultdict[Value, set[object]] = defaultdict(set)
+    spread: set[Value] = set()
+    stored: set[Value] = set()
+    for position, value in enumerate(graph.outputs):
+        readers[value].add(position)
+    for node in reversed(graph.nodes):
+        result = node.outputs[0] if node.outputs else None
+        computes = _is_elementwise(node) or node.op == "index"
+        if result and computes and (len(readers[result]) > 1 or result in spread):
+            stored.add(result)
+            readers[result] = {node}
+            spread.discard(result)
+        for position, operand in enumerate(node.inputs):
+            if operand is None:
+                continue
+            if result is None or not (computes or node.op in VIEWS) or (node.op, position) == ("index", 0):
+                readers[operand].add(node if node.op == "compress" else (node, position))
+                continue
+            readers[operand].update(list(readers[result])[:2])
+            if result in spread or _size(operand) < _size(result):
+                spread.add(operand)
+    return stored

@@ -1,0 +1,137 @@
+"""The one runtime library and thread pool of this process."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from executors.native.llvm.jit import link
+from executors.native.runtime.layout import (
+    CONTIGUOUS_AND_ALIGNED,
+    GUESTS,
+    TUPLE_SIZE,
+    ArrayObject,
+    Board,
+    Pool,
+    Seat,
+)
+from graph.errors import HybridError
+
+_NEW_FROM_DESCR = 94  # its place in NumPy's C API table
+_METH_O = 8
+_ADDRESS, _OBJECT = ctypes.c_void_p, ctypes.py_object
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _quota() -> float:
+    """The cores that this process's cgroup may use."""
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if all((root / name).exists() for name in files):
+            allowed, period = " ".join((root / name).read_text() for name in files).split()
+            return int(allowed) / int(period) if allowed.isdigit() else math.inf
+    return math.inf
+
+
+@cache
+def cores() -> int:
+    """The smaller of the affinity mask and the cgroup quota."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(usable, _quota())))
+
+
+def words(count: int) -> np.ndarray:
+    """Zeroed words that start on a cache line."""
+    raw = np.zeros(count + 7, np.int64)
+    return raw[-raw.ctypes.data % 64 // 8 :][:count]
+
+
+def _check_object_layout() -> None:
+    probe = np.empty((2, 3), np.int16)
+    array, pair = (ctypes.c_int64 * 9).from_address(id(probe)), (probe, probe)
+    if not (
+        array[ArrayObject.TYPE] == id(np.ndarray)
+        and array[ArrayObject.DATA] == probe.ctypes.data
+        and array[ArrayObject.DTYPE] == id(probe.dtype)
+        and array[ArrayObject.RANK] & 0xFFFFFFFF == 2
+        and array[ArrayObject.FLAGS] & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
+        and (ctypes.c_int64 * 2).from_address(array[ArrayObject.SHAPE])[:] == [2, 3]
+        and (ctypes.c_int64 * 3).from_address(id(pair))[TUPLE_SIZE] == 2
+    ):
+        raise HybridError(
+            "this build of Python or NumPy lays out its objects in a way that Hybrid does not know"
+        )
+
+
+class Runtime:
+    """It is never freed, since workers may still be spinning in its code while Python shuts down."""
+
+    def __init__(self, code: bytes, exports: tuple[str, ...]) -> None:
+        _check_object_layout()
+        self._library = link([code], exports)
+        self.addresses: dict[str, int] = {name: self._library[name] for name in exports}
+        self.clear_shelf = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64)(
+            self.addresses["hybrid_clear_shelf"]
+        )
+        self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
+        self._name = ctypes.create_string_buffer(b"region")
+        self._methods = {
+            name: np.array(
+                [ctypes.addressof(self._name), self.addresses[f"hybrid_{name}"], _METH_O, 0], np.int64
+            )
+            for name in ("call", "begin", "collect", "cancel")
+        }
+        self.pool = words(Pool.END)
+        self._seats = words(cores() * Seat.END).reshape(cores(), -1)
+        self._boards = words((cores() + GUESTS) * Board.END).reshape(-1, Board.END)
+        self._reset(threading.main_thread().ident)
+        os.register_at_fork(after_in_child=lambda: self._reset(threading.get_ident()))
+        _python("Py_IncRef", None, _OBJECT)(self)
+
+    def _reset(self, main_thread: int | None) -> None:
+        """Leaves every worker unborn, which is also how a forked child finds them."""
+        pool, seats, boards = self.pool, self._seats, self._boards
+        pool[:] = seats[:] = boards[:] = 0
+        capsule = vars(np)["_core"]._multiarray_umath._ARRAY_API
+        table = _python("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRESS)(capsule, None)
+        pool[Pool.NEW_ARRAY] = ctypes.c_int64.from_address(table + 8 * _NEW_FROM_DESCR).value
+        pool[Pool.WORKERS], pool[Pool.MAIN_THREAD], pool[Pool.ARRAY_TYPE] = (
+            cores(),
+            main_thread,
+            id(np.ndarray),
+        )
+        pool[Pool.SEATS], pool[Pool.BOARDS] = seats.ctypes.data, boards.ctypes.data
+        for index, seat in enumerate(seats):
+            semaphore = _python("PyThread_allocate_lock", _ADDRESS)()
+            _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(semaphore, 0)
+            seat[[Seat.SEMAPHORE, Seat.POOL, Seat.INDEX]] = semaphore, pool.ctypes.data, index
+        guests = np.arange(GUESTS) * cores() // GUESTS
+        boards[:, Board.FIRST_HELPER] = [*(np.arange(1, cores() + 1) % cores()), *guests]
+
+    def bind(self, entry: str, frame: int) -> Callable[[Any], Any]:
+        """One of the functions of `runtime.entry`, as a builtin for the frame at this address."""
+        function: Callable[[Any], Any] = self._new_function(self._methods[entry].ctypes.data, frame, None)
+        return function
+
+
+_runtimes: list[Runtime] = []
+_lock = threading.Lock()
+
+
+def runtime(code: bytes, exports: tuple[str, ...]) -> Runtime:
+    """Every program carries the runtime library, so that a cached one compiles nothing. The first is used."""
+    with _lock:
+        if not _runtimes:
+            _runtimes.append(Runtime(code, exports))
+        return _runtimes[0]

@@ -1,0 +1,127 @@
+"""A linked program, ready to run on any number of threads and event loops at once."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from executors.native.completion import Mailbox, mailbox
+from executors.native.llvm.jit import link
+from executors.native.pool import cores, runtime, words
+from executors.native.program import Program, Site
+from executors.native.runtime.layout import Frame, Shelf
+from graph.types import Array
+
+MAX_IDLE_FRAMES = 256
+
+
+class _Context:
+    """A frame, with the entry functions that are bound to it."""
+
+    __slots__ = ("address", "begin", "call", "cancel", "collect", "words")
+
+    def __init__(self, template: Array, bind: Any) -> None:
+        frame = words(template.size)
+        frame[:] = template
+        self.words, self.address = frame.data, frame.ctypes.data
+        self.call, self.begin = bind("call", self.address), bind("begin", self.address)
+        self.collect, self.cancel = bind("collect", self.address), bind("cancel", self.address)
+
+
+class Region:
+    """Both ways to run give the outputs, or None if the arrays are not exactly what the program takes."""
+
+    def __init__(self, program: Program, threads: int) -> None:
+        self.program = program
+        self._runtime = runtime(*program.runtime)
+        entries = {Frame.PREPARE: "prepare", Frame.BODY: "body", Frame.FINISH: "finish"}
+        self._library = link(program.code, entries.values(), self._runtime.addresses)
+        self._constants = {
+            word: np.require(data, requirements="CA") for word, data in program.constants.items()
+        }
+        self._shelf = words(Shelf.END)
+        self._idle: deque[_Context] = deque(maxlen=MAX_IDLE_FRAMES)
+        frame = self._template = np.zeros(program.words, np.int64)
+        for word, name in entries.items():
+            frame[word] = self._library[name]
+        for word, data in self._constants.items():
+            frame[word] = data.ctypes.data
+        for word, dtype in program.dtypes.items():
+            frame[word] = id(dtype)
+        frame[Frame.THREADS], frame[Frame.POOL] = min(threads, cores()), self._runtime.pool.ctypes.data
+        frame[Frame.SHELF], frame[Frame.BLOCKS] = self._shelf.ctypes.data, program.blocks
+        frame[Frame.LATE_OUTPUTS] = program.late_outputs
+        clear, shelf, blocks = self._runtime.clear_shelf, self._shelf, program.blocks
+        self._clear = lambda: clear(shelf.ctypes.data, blocks)
+        weakref.finalize(self, self._clear).atexit = False
+
+    def close(self) -> None:
+        """Frees the scratch memory that no run is using."""
+        self._clear()
+
+    def _context(self) -> _Context:
+        return _Context(self._template, self._runtime.bind)
+
+    def _error(self, context: _Context, status: int) -> BaseException:
+        if status < 0:
+            return asyncio.CancelledError()
+        sizes = {symbol: context.words[word] for word, symbol in self.program.symbols.items()}
+        details = context.words[Frame.DETAIL], context.words[Frame.DETAIL + 1]
+        return self.program.sites[status - 1].error(sizes, details)
+
+    def run_sync(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._context()
+        result: tuple[Array, ...] | int | None = context.call(arrays)
+        if type(result) is int:
+            raise self._error(context, result)
+        self._idle.append(context)
+        return result  # type: ignore[return-value]
+
+    async def run(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
+        loop = asyncio.get_running_loop()
+        box = mailbox(loop)
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._context()
+        context.words[Frame.PIPE] = box.writer
+        result: tuple[Array, ...] | int | None = context.begin(arrays)
+        if result == 0:
+            box.pending[context.address] = context.cancel, (self, context, arrays)
+            try:
+                await box.wait(loop, context.address)
+            except asyncio.CancelledError:
+                await _stop(loop, box, context)
+                raise
+            result = context.collect(None)
+        if type(result) is int:
+            raise self._error(context, result)
+        self._idle.append(context)
+        return result  # type: ignore[return-value]
+
+    def profile(self, arrays: tuple[Any, ...], runs: int = 1) -> list[tuple[Site, float]]:
+        """The mean seconds that each kernel takes in a run."""
+        context, nanoseconds = self._context(), np.zeros(len(self.program.sites) + 1, np.int64)
+        context.words[Frame.PROFILE] = nanoseconds.ctypes.data
+        for _ in range(runs):
+            if type(result := context.call(arrays)) is int:
+                raise self._error(context, result)
+        timed = zip(self.program.sites, nanoseconds[1:].tolist(), strict=True)
+        return [(site, total / runs / 1e9) for site, total in timed if site.kernel]
+
+
+async def _stop(loop: asyncio.AbstractEventLoop, box: Mailbox, context: _Context) -> None:
+    """Returns only when no thread works for the run, however often the task is cancelled meanwhile."""
+    box.withdraw(context.address)
+    while context.address in box.pending:
+        with suppress(asyncio.CancelledError):
+            await box.wait(loop, context.address)
+    context.collect(None)

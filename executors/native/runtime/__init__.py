@@ -1,0 +1,1 @@
+"""Generators of the code that every region shares: the run context, the workers and the way in from Python."""
