@@ -101,7 +101,9 @@ class RegionTask(Task):
             arrays.append(np.array(context.random_key(), UINT64))
         outputs = await self._call(arrays, context)
         if outputs is None:  # host kernels give views, where generated code reads dense arrays
-            dense = await context.run.compute(lambda: [np.require(a, None, "CAE") for a in arrays], arrays)
+            dense = await context.run.compute(
+                lambda: [np.require(a, None, ["C", "A", "E"]) for a in arrays], arrays
+            )
             outputs = await self._call(dense, context)
         if outputs is None:
             given = ", ".join(str(context.input_type(k)) for k in range(len(context.inputs)))

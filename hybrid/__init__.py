@@ -3,6 +3,7 @@
 from hybrid import _clash  # noqa: F401  # must precede the imports that it protects
 
 # isort: split
+from graph.builder import GraphBuilder
 from graph.errors import (
     HybridError,
     InputError,
@@ -20,6 +21,7 @@ from hybrid.network import Network, load, load_async, read_graph
 
 __all__ = [
     "Graph",
+    "GraphBuilder",
     "HybridError",
     "HybridModel",
     "HybridModelBuilder",

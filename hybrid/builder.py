@@ -14,7 +14,7 @@ from graph.lower import lower
 from graph.registry import Operator
 from graph.scope import live_nodes
 from hybrid.inputs import Input, describe, symbolic_types
-from hybrid.model import HybridModel, State, Variant
+from hybrid.model import FrozenMap, HybridModel, State, Variant
 from hybrid.options import Options, suggestion
 from hybrid.planner import GraphPlanner
 
@@ -56,15 +56,15 @@ class HybridModelBuilder:
         results = list(zip(lowered.output_names, lowered.outputs, strict=True))
         return HybridModel(
             name=graph.name,
-            inputs={spec.name: spec for spec in inputs},
-            outputs={name: value.type for name, value in results[: len(results) - len(variables)]},
+            inputs=FrozenMap({spec.name: spec for spec in inputs}),
+            outputs=FrozenMap({name: value.type for name, value in results[: len(results) - len(variables)]}),
             arguments=tuple(spec.name for spec in inputs if self._is_argument(spec)),
             variables=tuple(variables),
             plan=GraphPlanner.plan_root(lowered, self.options),
             draws=any(node.has_effect for node in lowered.nodes),
             options=evolve(self.options, progress=None),
             variant=self.variant,
-            metadata={key: value for key, value in graph.metadata.items() if key != "variables"},
+            metadata=FrozenMap({key: value for key, value in graph.metadata.items() if key != "variables"}),
             source=GraphSource(self.graph),
         )
 

@@ -11,7 +11,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -75,6 +75,7 @@ class HybridModelExecutor:
         self._entries = {model.variant: model.plan.entry}
         self._building = threading.Lock()
         self._variables = Variables(model.variables)
+        self._inputs = dict(model.inputs)
         self._runs = count()
         self._closed = False
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
@@ -92,47 +93,56 @@ class HybridModelExecutor:
 
     def run_sync(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a request and blocks until it is done. It also works under a running event loop."""
-        if self._direct is not None:
-            arity, pick, region, names = self._direct
+        failed_guard = False
+        if (direct := self._direct) is not None:
+            arity, pick, region, names = direct
             try:
                 if len(feeds) == arity and (outputs := region.run_sync(pick(feeds))) is not None:
                     return dict(zip(names, outputs))  # noqa: B905  # the keyword costs as much as the rest
-            except (LookupError, TypeError, GuardFailure, SizeMismatchError):
-                pass  # the checked path explains it, or finds a plan for it
-        return complete(self._run_checked(feeds, Run(blocking=True)))
+            except GuardFailure:
+                failed_guard = True
+            except (LookupError, TypeError, SizeMismatchError):
+                pass  # the checked path explains it
+        return complete(self._run_checked(feeds, Run(blocking=True), failed_guard))
 
     async def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a request without blocking the event loop. It always yields to the loop at least once."""
         await asyncio.sleep(0)
-        if self._direct is not None:
-            arity, pick, region, names = self._direct
+        failed_guard = False
+        if (direct := self._direct) is not None:
+            arity, pick, region, names = direct
             try:
                 if len(feeds) == arity and (outputs := await region.run(pick(feeds))) is not None:
                     return dict(zip(names, outputs))  # noqa: B905
-            except (LookupError, TypeError, GuardFailure, SizeMismatchError):
+            except GuardFailure:
+                failed_guard = True
+            except (LookupError, TypeError, SizeMismatchError):
                 pass
         run = Run(blocking=False)
         run.start_slice()
-        return await self._run_checked(feeds, run)
+        return await self._run_checked(feeds, run, failed_guard)
 
-    async def _run_checked(self, feeds: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    async def _run_checked(self, feeds: Mapping[str, Any], run: Run, failed_guard: bool) -> dict[str, Any]:
         if self._closed:
             raise HybridError("the network is closed")
         model, variables = self.model, self._variables
-        request = convert_request(model.inputs, feeds)
+        request = convert_request(self._inputs, feeds)
         if not model.variables:
-            return dict(zip(model.outputs, await self._run_request(request, (), run), strict=True))
+            results = await self._run_request(request, (), run, skip=int(failed_guard))
+            return dict(zip(model.outputs, results, strict=True))
         async with variables.turn(run.blocking):
             results = await self._run_request(request, variables.values, run)
             variables.commit(results[len(model.outputs) :])
         return dict(zip(model.outputs, results, strict=False))
 
-    async def _run_request(self, request: dict[str, Any], state: Sequence[Any], run: Run) -> list[Any]:
+    async def _run_request(
+        self, request: dict[str, Any], state: Sequence[Any], run: Run, skip: int = 0
+    ) -> list[Any]:
         if self.model.draws:
             seed = self._options.seed
             run.key = secrets.randbits(64) if seed is None else derive_key(seed, next(self._runs))
         arguments = [*request.values(), *state]
-        for variant in self._variants(request, state):
+        for variant in islice(self._variants(request, state), skip, None):
             try:
                 entry = self._entries.get(variant) or await run.offload(
                     partial(self._lower, variant), abandon=True

@@ -89,18 +89,20 @@ def _narrowed(spec: Input, stated: Sequence[Range]) -> Input:
     dtype = getattr(spec.type, "dtype", None)
     if dtype is None or isinstance(spec.type, SequenceType):
         raise OptionError(f"input_shape_range: input {spec} is not a tensor")
-    declared = spec.type.shape if isinstance(spec.type, TensorType) else None
-    if declared is None:
-        declared = tuple(Symbol(f"{spec.name}[{axis}]") for axis in range(len(stated)))
-    if len(declared) != len(stated):
-        raise OptionError(f"input_shape_range gives {len(stated)} axes for input {spec}")
-    ranges = tuple(map(_overlap, stated, spec.ranges or stated))
-    for axis, allowed in enumerate(ranges):
-        if allowed.low > allowed.high:
-            raise OptionError(f"input_shape_range: {stated[axis]} does not fit axis {axis} of input {spec}")
-    # A declared size is kept where it lies in the range: the graph may rely on it.
-    shape = [r.low if r.low == r.high else size for size, r in zip(declared, ranges, strict=True)]
-    return evolve(spec, type=TensorType(dtype, shape), ranges=ranges)
+    shape: list[Dim] = [Symbol(f"{spec.name}[{axis}]") for axis in range(len(stated))]
+    ranges = list(stated)
+    if isinstance(spec.type, TensorType):
+        if len(spec.type.shape) != len(stated):
+            raise OptionError(f"input_shape_range gives {len(stated)} axes for input {spec}")
+        for axis, (size, earlier) in enumerate(zip(spec.type.shape, spec.ranges, strict=True)):
+            if stated[axis] == Range() or not isinstance(size, int):  # a range replaces a declared size
+                shape[axis], ranges[axis] = size, _overlap(stated[axis], earlier)
+            if max(stated[axis].low, earlier.low) > min(stated[axis].high, earlier.high):
+                raise OptionError(
+                    f"input_shape_range: {stated[axis]} does not fit axis {axis} of input {spec}"
+                )
+    shape = [r.low if r.low == r.high else size for size, r in zip(shape, ranges, strict=True)]
+    return evolve(spec, type=TensorType(dtype, shape), ranges=tuple(ranges))
 
 
 def _overlap(a: Range, b: Range) -> Range:
@@ -198,7 +200,7 @@ def _array(value: Any, dtype: DType | None, label: str) -> Array:
                 f"{label} has dtype {array.dtype.name}, which does not convert to {dtype.name} without loss"
             )
         array = converted
-    return np.require(array, None, "CAE")
+    return np.require(array, None, ["C", "A", "E"])
 
 
 def _cast(array: Array, dtype: DType, weak: bool) -> Array | None:

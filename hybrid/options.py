@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
-from attrs import evolve, field, fields, frozen
+from attrs import field, fields, frozen
 
 from graph.errors import OptionError
 from hybrid.ranges import Ranges, parse_ranges
@@ -53,21 +53,21 @@ def _function(value: Any) -> Any:
     return value
 
 
-def _option(default: Any, parse: Callable[[Any], Any], *, shapes_plan: bool = False) -> Any:
+def _parsed_by(parse: Callable[[Any], Any], *, shapes_plan: bool = False) -> dict[str, Any]:
     """`parse` raises ValueError with what it expects. Options that shape the plan key the cache."""
-    return field(default=default, metadata={"parse": parse, "shapes_plan": shapes_plan})
+    return {"parse": parse, "shapes_plan": shapes_plan}
 
 
 @frozen
 class Options:
-    input_shape_range: Ranges = _option((), parse_ranges, shapes_plan=True)
-    outputs: tuple[str, ...] | None = _option(None, _names, shapes_plan=True)
-    executor: str = _option("native", _one_of("native", "host"), shapes_plan=True)
-    opt_level: int = _option(1, _one_of(0, 1), shapes_plan=True)
-    device: str = _option("cpu", _one_of("cpu"), shapes_plan=True)
-    threads: int | None = _option(None, _integer(1))
-    seed: int | None = _option(None, _integer(0))
-    progress: Callable[[int, int], object] | None = _option(None, _function)
+    input_shape_range: Ranges = field(default=(), metadata=_parsed_by(parse_ranges, shapes_plan=True))
+    outputs: tuple[str, ...] | None = field(default=None, metadata=_parsed_by(_names, shapes_plan=True))
+    executor: str = field(default="native", metadata=_parsed_by(_one_of("native", "host"), shapes_plan=True))
+    opt_level: int = field(default=1, metadata=_parsed_by(_one_of(0, 1), shapes_plan=True))
+    device: str = field(default="cpu", metadata=_parsed_by(_one_of("cpu"), shapes_plan=True))
+    threads: int | None = field(default=None, metadata=_parsed_by(_integer(1)))
+    seed: int | None = field(default=None, metadata=_parsed_by(_integer(0)))
+    progress: Callable[[int, int], object] | None = field(default=None, metadata=_parsed_by(_function))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -75,9 +75,8 @@ class Options:
         parsed = {}
         for name, value in given.items():
             if name not in parsers:
-                raise OptionError(
-                    f"unknown option {name!r}{suggestion(name, parsers)}; the options are {', '.join(parsers)}"
-                )
+                known = f"the options are {', '.join(parsers)}"
+                raise OptionError(f"unknown option {name!r}{suggestion(name, parsers)}; {known}")
             try:
                 parsed[name] = parsers[name](value)
             except OptionError:
@@ -88,4 +87,6 @@ class Options:
 
     def of_plan(self) -> Options:
         """With defaults for those that do not shape the plan."""
-        return evolve(self, **{f.name: f.default for f in fields(Options) if not f.metadata["shapes_plan"]})
+        return Options(
+            **{f.name: getattr(self, f.name) for f in fields(Options) if f.metadata["shapes_plan"]}
+        )

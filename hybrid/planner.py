@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import define, evolve
+from attrs import define
 
 from executors.control import ControlExecutor
 from executors.deferred import DeferredExecutor
 from executors.host import HostExecutor
 from executors.protocol import Binding, NodeExecutor, Piece, TaskDef
-from graph.dims import Symbol
+from graph.dims import Symbol, symbols_in
 from graph.ir import Constant, Graph, Node, Origin, Value
 from graph.registry import Composite, Primitive
-from graph.types import TensorType, UnknownType, symbols_of
+from graph.types import TensorType, UnknownType
 from hybrid.model import Dependency, Kind, NodeInfo, Partition, Plan
 from hybrid.options import Options
 from hybrid.partition import HOST, NATIVE, partition, predecessors
@@ -48,7 +48,7 @@ def _kind(nodes: Sequence[Node], given: frozenset[Symbol]) -> Kind:
     types = {v.type for node in _inside(nodes) for v in (*node.inputs, *node.outputs) if v is not None}
     if not all(isinstance(type_, TensorType) for type_ in types):
         return "dynamic"
-    symbols = frozenset[Symbol]().union(*(symbols_of(evolve(type_, elements=None)) for type_ in types))  # type: ignore[misc]
+    symbols = symbols_in([getattr(type_, "shape", ()) for type_ in types])
     return "dynamic" if not symbols <= given else "symbolic" if symbols else "static"
 
 
@@ -79,7 +79,7 @@ class GraphPlanner:
     def plan_root(cls, graph: Graph, options: Options, *, is_model: bool = True) -> Plan:
         """Only a whole model's entry checks go into its region, since they blame the request."""
         executors: list[NodeExecutor] = [DeferredExecutor(), ControlExecutor(), HostExecutor()]
-        if options.executor == NATIVE and hasattr(__import__("executors.native").native, "compile_region"):
+        if options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
             executors.insert(1, CompiledExecutor())

@@ -40,8 +40,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             if task.work.kernels:
                 yield f"  {_counted(len(task.work.kernels), 'kernel')}: {_tally(task.work.kernels, '; ')}"
             if blocks := task.work.blocks:
-                buffers = _counted(sum(map(len, blocks)), "buffer")
-                yield f"  memory: {buffers} in {_counted(len(blocks), 'block')}"
+                yield f"  memory: {_counted(len(blocks), 'reusable block')}"
             for label, nested in task.work.plans.items():
                 yield f"  {label} of {plan.nodes[task.nodes[0]].origin}:"
                 yield from (f"    {line}" for line in _plan_lines(nested))

@@ -1,0 +1,143 @@
+"""Gets a model from the cache, or builds it and puts it there."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve, frozen
+
+from graph.errors import ModelError
+from graph.ir import Graph
+from hybrid import archive, cache
+from hybrid.archive import Archive, Damaged
+from hybrid.model import HybridModel, Variant
+from hybrid.options import Options
+from hybrid.partition import NATIVE
+from hybrid.worker import Job
+
+# A smaller model is built in less time than a child process takes to start.
+CHILD_FROM_BYTES = 1 << 20
+
+
+@frozen(eq=False)
+class CachedSource:
+    """Builds the other variants of a model from the graph as it was when the model was loaded."""
+
+    content: str | None  # its digest, where it has one
+    is_large: bool
+    graph: Callable[[], Graph]
+
+    def build(self, options: Options, variant: Variant) -> HybridModel:
+        name = self.content and _entry_name(self.content, options, variant)
+        found = _look_up(name) or _build(Job(self.graph(), options, variant), name, self.is_large)
+        return evolve(found.model, options=options, source=self)
+
+
+@frozen(eq=False)
+class _Found:
+    model: HybridModel
+    externals: dict[str, str] | None
+    graph: Callable[[], Graph]
+
+
+def normalized(source: Any) -> Any:
+    """A Path, bytes, a ModelProto or a Graph."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).absolute()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, Graph) or (
+        "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto)
+    ):
+        return source
+    raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
+
+
+def obtain(source: Any, options: Options) -> HybridModel:
+    source = normalized(source)
+    content, is_large = _identify(source)
+    name = content and _entry_name(content, options, Variant())
+    found = _look_up(name, source) or _build(
+        Job(source, options, Variant()), name, is_large, lambda: _identify(source)[0] == content
+    )
+    if content is not None and found.externals is not None:
+        content = cache.digest([content, repr(found.externals)])
+    others = CachedSource(content if found.externals is not None else None, is_large, found.graph)
+    return evolve(found.model, options=evolve(options, progress=None), source=others)
+
+
+def _identify(source: Any) -> tuple[str | None, bool]:
+    """The digest of a source, if it has one, and whether it is large."""
+    try:
+        if isinstance(source, Path):
+            if not source.is_file():  # a pipe can be read only once
+                return None, False
+            # A small file may be the front of a large one, which it names with this key.
+            is_large = source.stat().st_size >= CHILD_FROM_BYTES or b"\n\x08location" in source.read_bytes()
+            return cache.file_digest(source), is_large
+        if isinstance(source, Graph):
+            parts = archive.pickled(source)
+        else:
+            parts = [memoryview(source if isinstance(source, bytes) else source.SerializeToString())]
+    except Exception:  # unreadable, which the reader will explain, or too large or too odd to serialize
+        return None, False
+    return cache.digest(parts), sum(map(len, parts)) >= CHILD_FROM_BYTES
+
+
+def _entry_name(content: str, options: Options, variant: Variant) -> str:
+    parts = [content, repr(options.of_plan()), repr(variant), cache.code_digest()]
+    if options.executor == NATIVE:
+        from executors.native.target import fingerprint
+
+        parts.append(fingerprint())
+    return f"{cache.digest(parts)}.plan"
+
+
+def _stored_graph(stored: Archive, name: str | None) -> Graph:
+    try:
+        graph: Graph = stored.load("graph")
+    except Damaged:
+        if name is not None:
+            cache.discard(name)
+        raise ModelError("the cached copy of the model is damaged: load the model again") from None
+    return graph
+
+
+def _look_up(name: str | None, source: Any = None) -> _Found | None:
+    if name is None or (file := cache.open_entry(name)) is None:
+        return None
+    with file, suppress(Damaged, OSError):
+        stored = Archive(file)
+        externals = stored.load("externals")
+        if all(cache.file_digest(source.parent / path) == known for path, known in externals.items()):
+            return _Found(stored.load("model"), externals, partial(_stored_graph, stored, name))
+    return None
+
+
+def _build(
+    job: Job, name: str | None, is_large: bool, is_unchanged: Callable[[], bool] = lambda: True
+) -> _Found:
+    """A file that changed while it was being built gives a model that no key describes."""
+    if is_large:
+        with suppress(Damaged, OSError), cache.draft(or_elsewhere=True) as path:
+            job.run_in_child(path)
+            with path.open("rb") as file:
+                stored = Archive(file)
+            externals = stored.load("externals") if is_unchanged() else None
+            if name is not None and externals is not None:
+                cache.publish(path, name)
+            return _Found(stored.load("model"), externals, partial(_stored_graph, stored, name))
+    built = job.run()
+    externals = built.externals if is_unchanged() else None
+    if name is not None and externals is not None:
+        with suppress(OSError, pickle.PicklingError), cache.draft() as path:
+            built.write(path)
+            cache.publish(path, name)
+    return _Found(built.model, externals, lambda: built.graph)
