@@ -82,6 +82,8 @@ def type_of(data: object) -> Type:
     """The exact type of an array, a list of arrays or None."""
     if isinstance(data, np.ndarray):
         return TensorType(data.dtype, data.shape)
+    if isinstance(data, list) and data and isinstance(data[0], dict):  # as ZipMap gives
+        return SequenceType(STRING)
     if isinstance(data, list):
         return SequenceType(data[0].dtype if data else FLOAT32, frozenset(item.ndim for item in data))
     return OptionalType(UnknownType())

@@ -46,7 +46,7 @@ def round_to_e8m0(x: Array, *, round_mode: str, saturate: bool) -> Array:
     carry = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
     code = np.where(x == 0, -1, np.where(np.isinf(x), 255, exponent + 126 + carry))
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
-    return np.where(np.isnan(x), 255, code).astype(np.uint8).view(E8M0)
+    return np.asarray(np.where(np.isnan(x), 255, code).astype(np.uint8).view(E8M0))
 
 
 def convert(b: Tracer, x: Var, dtype: DType, *, saturate: int = 1, round_mode: str = "up") -> Var:
@@ -66,8 +66,6 @@ def convert(b: Tracer, x: Var, dtype: DType, *, saturate: int = 1, round_mode: s
     if is_float(dtype) and bit_width(dtype) == 8 and saturate:
         limit = float(ml_dtypes.finfo(dtype).max)
         x = b.op.minimum(b.op.maximum(x if x.dtype == FLOAT64 else x.astype(FLOAT32), -limit), limit)
-    elif is_integer(dtype) and bit_width(dtype) < 8:
-        x = x.astype(INT64)
     return x.astype(dtype)
 
 

@@ -18,5 +18,5 @@ def determinant(x: Array) -> Array:
 def det(b: Tracer, x: Var) -> Var:
     if x.rank < 2:
         raise ShapeError(f"expected matrices, not {x.type}")
-    b.same(*x.shape[-2:], "a matrix of {} by {} is not square")
+    b.same(x.shape[-2], x.shape[-1], "a matrix of {} by {} is not square")
     return b.op.determinant(x)

@@ -33,7 +33,7 @@ def _half(rows: Array, at: int) -> Array:
 
 def _fields(rows: Array, bits: int, run: int) -> Array:
     """Each `run` of bytes gives the lowest field of every byte, then the next field of every byte, and on."""
-    shifts = np.arange(0, 8, bits, np.uint8)[:, None]
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = (rows.reshape(len(rows), -1, 1, run) >> shifts) & (2**bits - 1)
     return np.asarray(fields.reshape(len(rows), -1), np.int16)
 

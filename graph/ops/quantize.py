@@ -152,7 +152,7 @@ def _by_row(parameter: Var) -> Var:
     return parameter.reshape((*parameter.shape, 1)) if parameter.rank == 1 else parameter
 
 
-def _by_column(parameter: Var) -> Var:
+def by_column(parameter: Var) -> Var:
     return parameter.reshape(()) if parameter.size == 1 else parameter
 
 
@@ -171,7 +171,7 @@ def matmul_integer(b: Tracer, x: Var, y: Var, x_point: Var | None = None, y_poin
         rows = b.op.reduce(left.astype(INT32), kind="sum", axes=(left.rank - 1,))
         if x_point is not None:
             rows = rows - _by_row(x_point) * left.shape[-1]
-        total = total - rows * _by_column(y_point)
+        total = total - rows * by_column(y_point)
     *batch, height, width = total.shape
     return total.reshape((*batch, *[height][: x.rank - 1], *[width][: y.rank - 1]))
 
@@ -182,10 +182,10 @@ def qlinear_matmul(
 ) -> Var:
     if is_float(x.dtype) or is_float(y.dtype):
         left = x.astype(FLOAT32) - _by_row(x_point).astype(FLOAT32)
-        total = left @ (y.astype(FLOAT32) - _by_column(y_point).astype(FLOAT32))
+        total = left @ (y.astype(FLOAT32) - by_column(y_point).astype(FLOAT32))
     else:
         total = matmul_integer(b, x, y, x_point, y_point).astype(FLOAT32)
-    factor = _by_row(x_scale).astype(FLOAT32) * _by_column(y_scale).astype(FLOAT32)
+    factor = _by_row(x_scale).astype(FLOAT32) * by_column(y_scale).astype(FLOAT32)
     factor = factor / _by_row(scale).astype(FLOAT32)
     return _quantize(b, total * factor, _unless_zero(_by_row(point)), point.dtype)
 

@@ -29,7 +29,6 @@ from graph.types import FLOAT32, INT64, is_float
 from graph.var import Var
 
 Tap = tuple[Var, Var | float]  # a whole position on one axis, still as a float, and its weight
-_OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
 def _taps(b: Tracer, position: Var, mode: str) -> list[Tap]:
@@ -76,7 +75,7 @@ def _reflected(b: Tracer, position: Var, size: Dim, corners: bool) -> Var:
 def grid_sample(
     b: Tracer, x: Var, grid: Var, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Var:
-    mode, corners = _OLD_MODES.get(mode, mode), bool(align_corners)
+    corners = bool(align_corners)
     check_choice("mode", mode, ("linear", "nearest", "cubic"))
     check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     check_rank("the grid", grid, max(x.rank, 3))

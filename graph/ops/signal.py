@@ -118,8 +118,12 @@ def cosine_window(
 
 
 composite("HannWindow")(partial(cosine_window, (0.5, -0.5)))
-composite("HammingWindow")(partial(cosine_window, (25 / 46, -21 / 46)))
 composite("BlackmanWindow")(partial(cosine_window, (0.42, -0.5, 0.08)))
+
+
+@composite("HammingWindow")
+def hamming_window(b: Tracer, size: Var, *, alpha: float = 0.54, beta: float = 0.46, **settings: int) -> Var:
+    return cosine_window((alpha, -beta), b, size, **settings)
 
 
 @composite("MelWeightMatrix")

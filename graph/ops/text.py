@@ -1,7 +1,7 @@
 """Operators on strings, which are Python `str` in arrays of dtype object. All run on the host."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from graph.tracer import Tracer
 from graph.types import BOOL, FLOAT32, INT64, STRING, Array, TensorType
 from graph.var import Var
 
-_CASES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
 def _strings(x: Var) -> Var:
@@ -26,8 +26,11 @@ def _compile(pattern: str) -> re.Pattern[str]:
     """ONNX's patterns are RE2's, whose \\d, \\w and \\b know only ASCII but whose (?i) knows Unicode."""
     if re.search(r"\[:\^?[a-z]+:\]", pattern):
         raise ModelError(f"the pattern {pattern!r} has a POSIX class, which is not supported")
+    folds_unicode = not pattern.isascii() and re.search(r"\(\?[a-z]*i", pattern)
+    if folds_unicode and re.search(r"(?i)\\[bdsw]", pattern):
+        raise ModelError(f"the pattern {pattern!r} mixes ASCII classes with Unicode case folding")
     try:
-        return re.compile(pattern, re.ASCII if pattern.isascii() else 0)
+        return re.compile(pattern, 0 if folds_unicode else re.ASCII)
     except re.error as error:
         raise ModelError(f"the pattern {pattern!r} is not supported: {error}") from error
 
@@ -164,8 +167,11 @@ def tf_idf_vectorizer(
     )
     if mode == "IDF":
         counts = b.op.minimum(counts, 1)
-    # Exporters and ONNX Runtime order the weights by output column, although ONNX says by pool.
-    return counts * np.array(weights[:width], FLOAT32) if weights and mode != "TF" else counts
+    if mode == "TF" or not weights:
+        return counts
+    by_column = np.ones(width, FLOAT32)
+    by_column[list(ngram_indexes)] = weights
+    return counts * by_column
 
 
 @primitive("count_ngrams", lambda b, x, *, width, **settings: TensorType(FLOAT32, (*x.shape[:-1], width)))
