@@ -55,6 +55,8 @@ def _picker(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
 def _owned(value: Any) -> Any:
     if isinstance(value, list):
         return [_owned(item) for item in value]
+    if isinstance(value, dict):  # an item of ZipMap's result
+        return dict(value)
     return value if value is None else np.array(value, order="C")
 
 
@@ -70,7 +72,7 @@ class HybridModelExecutor:
             raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
         self.model = model
         self._options = evolve(model.options, **{name: getattr(given, name) for name in options})
-        self._linker = PlanLinker(self._options)
+        self._linker = PlanLinker(self._options, model.source)
         self._schedulers = {model.variant: self._linker.link(model.plan)}
         self._entries = {model.variant: model.plan.entry}
         self._building = threading.Lock()
