@@ -7,7 +7,7 @@ scalars, and those that later tasks read come back as one more output.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from attrs import evolve, frozen
@@ -19,6 +19,9 @@ from graph.errors import NodeError
 from graph.ir import Graph, Node, Parameter, Result, Value
 from graph.registry import operator
 from graph.types import INT64, UINT64, TensorType
+
+if TYPE_CHECKING:
+    from executors.native.region import Region
 
 
 def _node(op: str, inputs: tuple[Value, ...], result: TensorType, **attributes: Any) -> Node:
@@ -88,7 +91,7 @@ class Compiled(Work):
 @frozen(eq=False)
 class RegionTask(Task):
     work: Compiled
-    region: native.Region
+    region: Region
 
     @property
     def is_bare(self) -> bool:

@@ -12,11 +12,13 @@ import pickle
 import struct
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 ALIGNMENT = 64
+CHUNK = 8 << 20
 MAGIC = b"hybrid\x00\x01"
 FOOTER = struct.Struct("<QI8s")  # the length and the checksum of the index, and MAGIC
 
@@ -32,22 +34,22 @@ def pickled(item: Any) -> list[memoryview]:
     return [memoryview(data), *(buffer.raw() for buffer in buffers)]
 
 
-def write(file: BinaryIO, sections: Mapping[str, Any]) -> None:
-    """Writes to an empty file. An array that several sections share is stored once."""
+def write(path: Path, sections: Mapping[str, Any]) -> None:
+    """An array that several sections share is stored once."""
     views = {name: pickled(item) for name, item in sections.items()}
     spans: dict[tuple[int, int], tuple[int, int, int]] = {}
+    with path.open("wb") as file:
 
-    def store(view: memoryview) -> tuple[int, int, int]:
-        key = np.frombuffer(view, np.uint8).ctypes.data, len(view)
-        if key not in spans:
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            spans[key] = file.tell(), len(view), zlib.crc32(view)
-            file.write(view)
-        return spans[key]
+        def store(view: memoryview) -> tuple[int, int, int]:
+            key = np.frombuffer(view, np.uint8).ctypes.data, len(view)
+            if key not in spans:
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                spans[key] = file.tell(), len(view), zlib.crc32(view)
+                file.write(view)
+            return spans[key]
 
-    index = json.dumps({name: list(map(store, parts)) for name, parts in views.items()}).encode()
-    file.write(index + FOOTER.pack(len(index), zlib.crc32(index), MAGIC))
-    file.flush()
+        index = json.dumps({name: list(map(store, parts)) for name, parts in views.items()}).encode()
+        file.write(index + FOOTER.pack(len(index), zlib.crc32(index), MAGIC))
 
 
 class Archive:
@@ -55,7 +57,8 @@ class Archive:
 
     def __init__(self, file: BinaryIO) -> None:
         try:
-            self._data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._data = memoryview(self._map)
             length, checksum, magic = FOOTER.unpack(self._data[-FOOTER.size :])
         except (ValueError, struct.error) as error:
             raise Damaged from error
@@ -68,6 +71,18 @@ class Archive:
         views = []
         for offset, length, checksum in self._index[name]:
             views.append(self._data[offset : offset + length])
-            if zlib.crc32(views[-1]) != checksum:
+            if offset + length > len(self._data) or self._checksum(offset, offset + length) != checksum:
                 raise Damaged
         return pickle.loads(views[0], buffers=views[1:])
+
+    def _checksum(self, start: int, end: int) -> int:
+        """Leaves a very large array unmapped, since it may be a table of which runs read little."""
+        release = end - start > 2 * CHUNK and hasattr(mmap, "MADV_DONTNEED")
+        checksum = 0
+        for offset in range(start, end, CHUNK):
+            stop = min(offset + CHUNK, end)
+            checksum = zlib.crc32(self._data[offset:stop], checksum)
+            if release:
+                page = offset - offset % mmap.PAGESIZE
+                self._map.madvise(mmap.MADV_DONTNEED, page, stop - page)
+        return checksum

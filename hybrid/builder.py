@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -14,7 +14,7 @@ from graph.lower import lower
 from graph.registry import Operator
 from graph.scope import live_nodes
 from hybrid.inputs import Input, describe, symbolic_types
-from hybrid.model import FrozenMap, HybridModel, State, Variant
+from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
 from hybrid.options import Options, suggestion
 from hybrid.planner import GraphPlanner
 
@@ -30,6 +30,9 @@ class GraphSource:
 
     def build(self, options: Options, variant: Variant) -> HybridModel:
         return HybridModelBuilder.of(self.held, options, variant).build()
+
+    def remember(self, key: object, options: Options, build: Callable[[], Plan]) -> Plan:
+        return build()
 
 
 class HybridModelBuilder:

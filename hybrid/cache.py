@@ -17,7 +17,6 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-import attrs
 import numpy as np
 
 import executors
@@ -152,8 +151,8 @@ def file_digest(path: Path) -> str:
 
 @cache
 def code_digest() -> str:
-    """Covers the source of the three packages, and the libraries whose objects are pickled."""
-    parts: list[bytes | str] = [sys.version, np.__version__, attrs.__version__]
+    """Covers the source of the three packages, and the versions that a pickle depends on."""
+    parts: list[bytes | str] = [sys.version, np.__version__]
     for package in (graph.__file__, executors.__file__, __file__):
         for root, folders, names in os.walk(os.path.dirname(package)):
             folders[:] = sorted(name for name in folders if name != "__pycache__")

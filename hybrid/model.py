@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
@@ -155,11 +155,14 @@ class Variant:
 
 
 class Source(Protocol):
-    """Where the other variants of a model come from."""
+    """Where the plans come from that a model needs only later."""
 
     def graph(self) -> Graph: ...
 
     def build(self, options: Options, variant: Variant) -> HybridModel: ...
+
+    def remember(self, key: object, options: Options, build: Callable[[], Plan]) -> Plan:
+        """The plan of a deferred partition, which `key` describes in full."""
 
 
 @frozen

@@ -21,7 +21,7 @@ from graph.ir import Graph
 from graph.lower import lower
 from graph.types import Type
 from hybrid.inputs import fits
-from hybrid.model import Plan
+from hybrid.model import Plan, Source
 from hybrid.options import Options
 from hybrid.planner import GraphPlanner
 
@@ -159,6 +159,7 @@ class _Specialized(Scheduler):
 @frozen(eq=False)
 class PlanLinker:
     options: Options
+    source: Source
 
     @property
     def threads(self) -> int | None:
@@ -170,6 +171,11 @@ class PlanLinker:
     def specialize(
         self, graph: Graph, types: Sequence[Type], bound: Collection[Symbol], prefix: str, optimistic: bool
     ) -> Scheduler:
-        rewrite = self.options.opt_level > 0
-        lowered = lower(graph, types, optimistic=optimistic, rewrite=rewrite, bound=bound, prefix=prefix)
-        return _Specialized(GraphPlanner.plan_root(lowered, self.options, is_model=False), self)
+        def build() -> Plan:
+            rewrite = self.options.opt_level > 0
+            lowered = lower(graph, types, optimistic=optimistic, rewrite=rewrite, bound=bound, prefix=prefix)
+            return GraphPlanner.plan_root(lowered, self.options, is_model=False)
+
+        return _Specialized(
+            self.source.remember((graph, types, prefix, optimistic), self.options, build), self
+        )

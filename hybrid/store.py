@@ -17,7 +17,7 @@ from graph.errors import ModelError
 from graph.ir import Graph
 from hybrid import archive, cache
 from hybrid.archive import Archive, Damaged
-from hybrid.model import HybridModel, Variant
+from hybrid.model import HybridModel, Plan, Variant
 from hybrid.options import Options
 from hybrid.partition import NATIVE
 from hybrid.worker import Job
@@ -38,6 +38,18 @@ class CachedSource:
         name = self.content and _entry_name(self.content, options, variant)
         found = _look_up(name) or _build(Job(self.graph(), options, variant), name, self.is_large)
         return evolve(found.model, options=options, source=self)
+
+    def remember(self, key: object, options: Options, build: Callable[[], Plan]) -> Plan:
+        name = _entry_name(cache.digest(archive.pickled(key)), options, Variant())
+        if (file := cache.open_entry(name)) is not None:
+            with file, suppress(Damaged, OSError):
+                stored: Plan = Archive(file).load("plan")
+                return stored
+        plan = build()
+        with suppress(OSError), cache.draft() as path:
+            archive.write(path, {"plan": plan})
+            cache.publish(path, name)
+        return plan
 
 
 @frozen(eq=False)

@@ -48,8 +48,7 @@ class Built:
         sections: dict[str, object] = {"externals": self.externals, "model": model}
         if self.model.variant == Variant():  # the other variants are built from this copy
             sections["graph"] = self.graph
-        with path.open("wb") as file:
-            archive.write(file, sections)
+        archive.write(path, sections)
 
 
 @frozen(eq=False)

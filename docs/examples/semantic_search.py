@@ -1,6 +1,6 @@
 """Semantic search with MiniLM in an asyncio program.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub "tokenizers>=1"
     python docs/examples/semantic_search.py "how do I keep bread fresh?" "a trip to the moon"
 
 The model, 90 MB, is downloaded on first use.
@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import hybrid
 
@@ -37,8 +37,8 @@ def embedder(path: str) -> hybrid.Graph:
     return b.build(embedding=total / b.op.Sqrt((total * total).sum(1, keepdims=True)))
 
 
-async def embed(network: hybrid.Network, tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
-    rows = [tokenizer.encode(text).ids[:MAX_TOKENS] for text in texts]
+async def embed(network: hybrid.Network, tokenizer: CompiledTokenizer, texts: list[str]) -> np.ndarray:
+    rows = [tokenizer.encode(text, padding=None).ids[:MAX_TOKENS] for text in texts]
     ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for k, row in enumerate(rows):
         ids[k, : len(row)] = row
@@ -48,7 +48,7 @@ async def embed(network: hybrid.Network, tokenizer: Tokenizer, texts: list[str])
 
 async def search(queries: list[str], model: str, vocabulary: str) -> list[tuple[float, str]]:
     """The best document for each query, with its cosine similarity."""
-    tokenizer = Tokenizer.from_file(vocabulary)
+    tokenizer = Tokenizer.from_file(vocabulary).compile()
     graph = await asyncio.to_thread(embedder, model)
     async with await hybrid.load_async(graph, input_shape_range={"tokens": (1, MAX_TOKENS)}) as network:
         index = await embed(network, tokenizer, DOCUMENTS)

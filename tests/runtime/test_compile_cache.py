@@ -66,6 +66,15 @@ def test_a_second_load_builds_nothing_not_even_the_general_plan(load, path, buil
     assert builds == ["here", "here"]
 
 
+def test_deferred_partitions_are_cached_too(monkeypatch):
+    b = hybrid.GraphBuilder()
+    graph = b.build(y=b.op.Relu(b.input("x", np.float32, None)))
+    hybrid.load(graph)
+    hybrid.load(graph).run_sync({"x": ONES})
+    monkeypatch.delattr("hybrid.scheduler.lower")
+    assert_close(hybrid.load(graph).run_sync({"x": -ONES})["y"], 0 * ONES)
+
+
 def test_only_options_that_shape_the_plan_and_the_code_itself_are_in_the_key(path, builds, monkeypatch):
     hybrid.load(path)
     assert hybrid.load(path, threads=1, seed=3).model.options.threads == 1
