@@ -19,13 +19,18 @@ from graph.types import TensorType, Type, UnknownType, symbols_of, type_of
 MAX_VARIANTS = 16
 
 
+def reads_unknown(node: Node) -> bool:
+    """Whether a node was left unlowered because the rank of an operand is unknown."""
+    unknown = (isinstance(value.type, UnknownType) for value in node.inputs if value is not None)
+    return isinstance(node.callee, Composite | Primitive) and any(unknown)
+
+
 class DeferredExecutor:
     name = "deferred"
     fuses = True
 
     def accepts(self, node: Node) -> bool:
-        unknown = (isinstance(value.type, UnknownType) for value in node.inputs if value is not None)
-        return isinstance(node.callee, Composite | Primitive) and any(unknown)
+        return reads_unknown(node)
 
     def prepare(self, piece: Piece, planner: Planner) -> Work:
         return Deferred(piece.close())

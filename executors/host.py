@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
+from executors.deferred import reads_unknown
 from executors.protocol import Binding, Linker, Piece, Planner, Task, TaskContext, Work, is_tiny
 from graph import dims
 from graph.dims import Dim
@@ -29,7 +30,8 @@ class HostExecutor:
 
     def prepare(self, piece: Piece, planner: Planner) -> Work:
         (node,) = piece.nodes
-        if not isinstance(node.callee, Primitive) or FORCE_INFERENCE in node.attributes:
+        kept_whole = FORCE_INFERENCE in node.attributes or reads_unknown(node)
+        if kept_whole or not isinstance(node.callee, Primitive):
             distinct = list(dict.fromkeys(value for value in piece.inputs if value is not None))
             return Expansion(piece.close(), tuple(map(piece.inputs.index, distinct)))
         sizes = (dims.product(v.type.shape) for v in node.outputs if isinstance(v.type, TensorType))

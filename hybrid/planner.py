@@ -9,7 +9,7 @@ import numpy as np
 from attrs import define
 
 from executors.control import ControlExecutor
-from executors.deferred import DeferredExecutor
+from executors.deferred import DeferredExecutor, reads_unknown
 from executors.host import HostExecutor
 from executors.protocol import Binding, NodeExecutor, Piece, TaskDef
 from graph.dims import Symbol, symbols_in
@@ -21,13 +21,15 @@ from hybrid.options import Options
 from hybrid.partition import HOST, NATIVE, partition, predecessors
 
 MAX_DESCRIBED = 6
+# Each value of unknown rank in a chain nests one more deferred plan. Beyond this the host takes the rest.
+MAX_DEFERRED_DEPTH = 32
 
 
 def dependency(node: Node) -> Dependency:
     unknown = any(isinstance(value.type, UnknownType) for value in node.outputs)
     if not node.binds and not unknown:
         return Dependency.IN_SHAPE
-    if DeferredExecutor().accepts(node):
+    if reads_unknown(node):
         return Dependency.IN_SHAPE
     if node.op == "bind" or isinstance(node.callee, Composite):
         return Dependency.CONST_VALUE
@@ -76,22 +78,25 @@ class GraphPlanner:
     in_hand: int = 0
 
     @classmethod
-    def plan_root(cls, graph: Graph, options: Options, *, is_model: bool = True) -> Plan:
-        """Only a whole model's entry checks go into its region, since they blame the request."""
-        executors: list[NodeExecutor] = [DeferredExecutor(), ControlExecutor(), HostExecutor()]
+    def plan_root(cls, graph: Graph, options: Options, depth: int = 0) -> Plan:
+        """`depth` counts the deferred partitions around the graph."""
+        executors: list[NodeExecutor] = [ControlExecutor(), HostExecutor()]
         if options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
-            executors.insert(1, CompiledExecutor())
+            executors.insert(0, CompiledExecutor())
+        if depth < MAX_DEFERRED_DEPTH:
+            executors.insert(0, DeferredExecutor())
         by_name = {executor.name: executor for executor in executors}
         planner = cls(options, by_name, frozenset(graph.binds), len(_inside(graph.nodes)))
-        return planner.plan(graph, is_model)
+        return planner.plan(graph, is_model=depth == 0)
 
     def report(self, done: int, total: int) -> None:
         if self.options.progress is not None:
             self.options.progress(self.done + self.in_hand * done // max(total, 1), self.total)
 
     def plan(self, graph: Graph, is_model: bool = False) -> Plan:
+        """Only a whole model's entry checks go into its region, since they blame the request."""
         chosen = [next(name for name, e in self.executors.items() if e.accepts(node)) for node in graph.nodes]
         layout = _Layout(graph)
         if set(chosen) == {NATIVE} and self._passes([*graph.parameters, *graph.outputs]):

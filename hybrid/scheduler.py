@@ -12,7 +12,7 @@ from collections.abc import Collection, Coroutine, Sequence
 from heapq import heappop, heappush
 from typing import Any, TypeVar
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from executors.protocol import Run, TaskContext, outlast
 from graph.dims import Symbol
@@ -160,6 +160,7 @@ class _Specialized(Scheduler):
 class PlanLinker:
     options: Options
     source: Source
+    depth: int = 0  # of deferred partitions
 
     @property
     def threads(self) -> int | None:
@@ -171,11 +172,12 @@ class PlanLinker:
     def specialize(
         self, graph: Graph, types: Sequence[Type], bound: Collection[Symbol], prefix: str, optimistic: bool
     ) -> Scheduler:
+        inner = evolve(self, depth=self.depth + 1)
+
         def build() -> Plan:
             rewrite = self.options.opt_level > 0
             lowered = lower(graph, types, optimistic=optimistic, rewrite=rewrite, bound=bound, prefix=prefix)
-            return GraphPlanner.plan_root(lowered, self.options, is_model=False)
+            return GraphPlanner.plan_root(lowered, self.options, inner.depth)
 
-        return _Specialized(
-            self.source.remember((graph, types, prefix, optimistic), self.options, build), self
-        )
+        key = graph, types, prefix, optimistic, inner.depth
+        return _Specialized(self.source.remember(key, self.options, build), inner)

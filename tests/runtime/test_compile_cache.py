@@ -88,6 +88,7 @@ def test_only_options_that_shape_the_plan_and_the_code_itself_are_in_the_key(pat
 
 
 def test_a_warm_load_imports_neither_onnx_nor_networkx(path):
+    cache.code_digest.cache_clear()  # the other process sees the source as it is now
     hybrid.load(path)
     code = f"""
 import sys, hybrid

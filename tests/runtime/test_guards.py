@@ -103,3 +103,11 @@ def test_an_operator_that_needs_a_value_is_expanded_by_the_run(load):
         )
     with pytest.raises(hybrid.NodeError, match="ReduceSum 'total'"):
         network.run_sync({"x": floats(2, 3), "axes": [2]})
+
+
+def test_a_long_chain_of_unknown_ranks_does_not_exhaust_the_stack():
+    b = hybrid.GraphBuilder()
+    x, axes = b.input("x", np.float32, ["n"]), b.input("axes", np.int64, [1])
+    for _ in range(250):
+        x = b.op.ReduceMax(x, axes)
+    assert uncached(b.build(y=-x)).run_sync({"x": [1, 2], "axes": [0]})["y"].tolist() == [-2]
