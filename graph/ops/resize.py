@@ -78,9 +78,9 @@ def _coordinates(b: Tracer, axis: Axis, transform: str, region: tuple[Var, Var] 
         return k / scale
     if transform == "tf_half_pixel_for_nn":
         return (k + 0.5) / scale
+    if transform == "half_pixel_symmetric":  # measured from the middle, which so stays exact
+        return ((k * 2 - (axis.new - 1)) / scale + last) * 0.5
     centred = (k + 0.5) / scale - 0.5
-    if transform == "half_pixel_symmetric":
-        return centred + (1 - axis.new / (scale * axis.old)) * axis.old * 0.5
     return b.op.where(several, centred, 0) if transform == "pytorch_half_pixel" else centred
 
 

@@ -103,6 +103,11 @@ def test_resize_with_antialiasing(mode):
     check("Resize", x, None, None, ints(1, 2, 5, 4), mode=mode, antialias=1, exclude_outside=1)
 
 
+def test_symmetric_resize_keeps_the_middle_element():
+    attributes = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "floor"}
+    check("Resize", Input(np.float32([0, 1, 2, 3, 4])), None, np.float32([0.7]), **attributes)
+
+
 def test_doubling_needs_no_indices():
     model, _ = one_node("Resize", Input(normal(1, 2, 3, 3)), None, np.float32([1, 1, 2, 2]))
     assert [node.op for node in lower(read_onnx(model)).nodes] == ["reshape", "expand", "reshape"]
