@@ -6,6 +6,7 @@ from attrs import define
 
 from executors.native.kernels.loops import Point
 from executors.native.kernels.step import Code, FramePlan, Step
+from executors.native.kernels.winograd import SPOILED
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import I64, PTR, Reg
 from executors.native.lowering.memory import MemoryPlan
@@ -33,6 +34,12 @@ def estimate(block: Block, known: frozenset[Symbol]) -> Dim:
     for statement in block:
         if isinstance(statement, Kernel) and dims.symbols_in(cycles := statement.cycles) <= known:
             total += cycles
+        elif (
+            isinstance(statement, Branch)
+            and dims.symbols_in(index := dims.substitute(statement.index, {SPOILED: 0})) <= known
+        ):
+            *others, last = (estimate(inner, known) for inner in statement.choices)
+            total += last + sum(dims.equal(index, k) * (cost - last) for k, cost in enumerate(others))
         elif statement.blocks():
             total += dims.maximum(*(estimate(inner, known) for inner in statement.blocks()))
     return total

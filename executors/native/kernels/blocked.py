@@ -3,10 +3,12 @@ an epilogue turns that block into the values that are stored."""
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from attrs import define, field
 
 from executors.native.kernels.arithmetic import KINDS
-from executors.native.kernels.loops import Point, Sweep, effort, perform, traverse
+from executors.native.kernels.loops import Point, Sweep, effort, perform, traverse, unflatten
 from executors.native.kernels.nest import literal_factor
 from executors.native.kernels.step import Code
 from executors.native.llvm.values import Reg
@@ -23,6 +25,8 @@ class Blocked(Kernel):
     """`result` is a dense matrix of `width` columns. It is never stored if an epilogue takes its place."""
 
     result: Buffer
+    private: set[Buffer] = field(factory=set, init=False)  # results that only the epilogue reads
+    scratch: Buffer | None = field(default=None, init=False)
     _epilogue: Stage | None = field(default=None, init=False)
 
     @property
@@ -36,10 +40,18 @@ class Blocked(Kernel):
         return [*self.operands(), *(self._epilogue.sources if self._epilogue else ())]
 
     def reads(self) -> list[Buffer]:
-        return [buffer for buffer in super().reads() if buffer is not self.result]
+        return [b for b in super().reads() if b is not self.result and b not in self.private]
+
+    def results(self) -> list[Buffer]:
+        targets = [s.target.buffer for s in self._epilogue.stores] if self._epilogue else [self.result]
+        return [buffer for buffer in targets if buffer not in self.private]
 
     def writes(self) -> list[Buffer]:
-        return [store.target.buffer for store in self._epilogue.stores] if self._epilogue else [self.result]
+        return [*self.results(), *([self.scratch] if self.scratch else [])]
+
+    def share_epilogue(self, other: Blocked) -> None:
+        self._epilogue, self.private, self.origin = other._epilogue, other.private, other.origin
+        self.finish()
 
     def attach(self, stage: Stage) -> bool:
         """Takes over a map, if that reads each element of the result once and can follow its columns."""
@@ -76,19 +88,31 @@ class Blocked(Kernel):
         return self.result.size * effort(self.epilogue.scalars, self.epilogue.axes[-1][0]) // 16
 
     def emit_epilogue(
-        self, code: Code, block: Reg, stride: int, row: Reg, rows: Reg, start: Reg, stop: Reg, multiple: int
+        self,
+        code: Code,
+        block: Reg,
+        stride: int,
+        row: Reg,
+        rows: Reg | None,
+        start: Reg,
+        stop: Reg,
+        multiple: int,
     ) -> None:
-        """`block` holds `rows` rows from `row`, and the columns from `start` to `stop`."""
+        """`block` holds `rows` rows from `row`, or just that one, and the columns from `start` to `stop`."""
         stage, kind = self.epilogue, KINDS[self.result.dtype]
         (taken,) = (x for x in loads(stage.sources) if x.buffer is self.result)
-        sweep = Sweep.over(code, *stage.axes[-1], stage.scalars)
-        with traverse(code, stage.axes[:-1], row, row + rows) as (bindings, flat):
+        sweep, axes = Sweep.over(code, *stage.axes[-1], stage.scalars), stage.axes[:-1]
+        with (
+            nullcontext((unflatten(code, axes, row), row))
+            if rows is None
+            else traverse(code, axes, row, row + rows) as (bindings, flat)
+        ):
             line = block.at((flat - row) * stride - start, kind)
 
             def body(point: Point) -> None:
                 place = line.at(point.bindings[sweep.axis], kind)
                 point.values[taken] = code.f.load(place, kind, point.lanes, point.mask)
-                perform(point, stage.stores)
+                perform(point, stage.stores, self.private)
 
             sweep.run(
                 start,

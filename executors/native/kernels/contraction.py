@@ -14,11 +14,11 @@ from attrs import define
 
 from executors.native.kernels.arithmetic import KINDS
 from executors.native.kernels.blocked import Blocked
-from executors.native.kernels.loops import Point, nested, traverse, unflatten
+from executors.native.kernels.loops import Point, nested, transposed, traverse, unflatten
 from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import Tile
 from executors.native.llvm.values import BIT, I32, PTR, U64, Reg
-from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbol, load, typical
+from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbol, coefficient, load, typical
 from executors.native.statements import Axes, dense_offset, volume
 from graph import dims
 from graph.dims import Dim, Symbol
@@ -36,6 +36,13 @@ def inside(code: Code, limits: Sequence[tuple[Dim, Dim]], bindings: Bindings) ->
     for position, size in limits:
         result &= code.dim(position, bindings).bits(U64) < code.dim(size).bits(U64)
     return result
+
+
+def even_share(code: Code, total: Dim, unit: int, shares: Dim, share: Reg) -> tuple[Reg, Reg]:
+    """The start and length of one of several nearly equal shares, each starting at a multiple of `unit`."""
+    units, count = code.dim(dims.ceildiv(total, unit)), code.dim(shares).max(1)
+    start = share * units // count * unit
+    return start, code.dim(total).min((share + 1) * units // count * unit) - start
 
 
 @define(eq=False)
@@ -59,21 +66,27 @@ class Contraction(Blocked):
     groups: int = 1
     limits: Sequence[tuple[Dim, Dim]] = ()
     packed: Buffer | None = None
-    _scratch: Buffer | None = None
+    shortcut: Blocked | None = None  # another way to the same result, which pays at some sizes
+    blocking: tuple[int, int] | None = (
+        None  # the most rows in a block, and the multiple at which blocks start
+    )
 
     @property
     def width(self) -> Dim:
         return self.columns * self.groups
 
+    @property
+    def label(self) -> str:
+        return (
+            f"contraction [{volume(self.batch + self.rows)}, {volume(self.taps) * self.depth}, {self.width}]"
+        )
+
     def operands(self) -> list[Scalar]:
         return [self.left, self.right if self.packed is None else load(self.packed, 0)]
 
-    def writes(self) -> list[Buffer]:
-        return [*super().writes(), *([self._scratch] if self._scratch else [])]
-
     def finish(self) -> None:
         if self.packed is None:
-            self._scratch = Buffer(self.tile.dtype, (THREADS, self._tap_count, self.depth, self.tile.columns))
+            self.scratch = Buffer(self.tile.dtype, (THREADS, self._tap_count, self.depth, self.tile.columns))
 
     @property
     def _tap_count(self) -> int:
@@ -81,29 +94,34 @@ class Contraction(Blocked):
 
     @property
     def _block_rows(self) -> int:
+        if self.blocking:
+            return self.blocking[0]
         reach = max(typical(self.depth), 1) * min(self._tap_count, 3) * self.left.dtype.itemsize
         wanted = min(max(BLOCK_BYTES // reach, 24), 96 if self.packed else 144, MAX_TABLE // self._tap_count)
         return max(wanted // self.tile.rows, 1) * self.tile.rows
 
     @property
-    def _blocks(self) -> Dim:
+    def row_blocks(self) -> Dim:
         return dims.ceildiv(volume(self.rows), self._block_rows)
 
     @property
-    def _panels(self) -> Dim:
+    def panels(self) -> Dim:
         return dims.ceildiv(self.columns, self.tile.columns)
 
     @property
     def items(self) -> Dim:
-        return volume(self.batch) * self._blocks * self.groups * self._panels
+        return volume(self.batch) * self.row_blocks * self.groups * self.panels
 
     @property
     def cycles(self) -> Dim:
         tile = self.tile
-        vectors = (
-            volume(self.batch) * self.groups * self._panels * tile.vectors * self._tap_count * self.depth
-        )
+        vectors = volume(self.batch) * self.groups * self.panels * tile.vectors * self._tap_count * self.depth
         return vectors * (volume(self.rows) + 3) // (2 * tile.group) + self.epilogue_cycles
+
+    def row_range(self, code: Code, block: Reg) -> tuple[Reg, Reg]:
+        """The first row of a block, and how many it has."""
+        unit = self.blocking[1] if self.blocking else self.tile.rows
+        return even_share(code, volume(self.rows), unit, self.row_blocks, block)
 
     def emit(self, code: Code, begin: Reg, end: Reg) -> None:
         f, tile = code.f, self.tile
@@ -111,12 +129,9 @@ class Contraction(Blocked):
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
-        height, panels, blocks, columns = map(
-            code.dim, (volume(self.rows), self._panels, self._blocks, self.columns)
-        )
-        tiles = code.dim(dims.ceildiv(volume(self.rows), tile.rows))
+        height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
-        axes = (*self.batch, (block, self._blocks), (group, self.groups), (panel, self._panels))
+        axes = (*self.batch, (block, self.row_blocks), (group, self.groups), (panel, self.panels))
         position = f.cell(begin)
         with f.forever() as proceed:
             item = position.get()
@@ -124,8 +139,7 @@ class Contraction(Blocked):
             at = unflatten(code, axes, item)
             last = panels.min(at[panel] + (end - item))
             position.set(item + (last - at[panel]))
-            row = at[block] * tiles // blocks * tile.rows
-            rows = height.min((at[block] + 1) * tiles // blocks * tile.rows) - row
+            row, rows = self.row_range(code, at[block])
             self._fill_table(code, table, at, at[group] * code.dim(self.depth), row, rows, zeros)
             with f.range(at[panel], last, together) as first:
                 stop = last.min(first + together)
@@ -159,11 +173,11 @@ class Contraction(Blocked):
         steps = code.dim(dims.ceildiv(self.depth, tile.group))
         size = steps * (self._tap_count * tile.step_bytes)
         if self.packed is not None:
-            panel = code.pointer(self.packed).at((group * code.dim(self._panels) + index) * size)
+            panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
             following = panel.at(size)
         else:
-            assert self._scratch is not None
-            panel = following = code.pointer(self._scratch).at(code.dim(THREAD) * size)
+            assert self.scratch is not None
+            panel = following = code.pointer(self.scratch).at(code.dim(THREAD) * size)
             self._pack(code, panel, at, group * code.dim(self.columns), index * tile.columns)
         skips = zeros if typical(self.depth) >= 32 else None
         f.call(
@@ -201,6 +215,15 @@ class Contraction(Blocked):
         f, tile, kind = code.f, self.tile, KINDS[self.tile.dtype]
         steps = (*self.taps, (self.step, self.depth))
         left = code.dim(self.columns) - start
+        whole_vectors = isinstance(self.depth, int) and self.depth % tile.lanes == 0
+        if (
+            whole_vectors
+            and not self.taps
+            and self.right.is_view
+            and coefficient(self.right.offset, self.step) == 1
+        ):
+            self._pack_transposed(code, panel, at, offset + start, left)
+            return
 
         def copy(*, masked: bool) -> None:
             with nested(code, steps, at) as bindings:
@@ -214,3 +237,17 @@ class Contraction(Blocked):
 
         whole = f.const(1, BIT) if self._aligned_to == tile.columns else left >= tile.columns
         f.either(whole, lambda: copy(masked=False), lambda: copy(masked=True))
+
+    def _pack_transposed(self, code: Code, panel: Reg, at: Bindings, start: Reg, left: Reg) -> None:
+        """Each column lies in a line. Those past the last one repeat it."""
+        f, tile, kind = code.f, self.tile, KINDS[self.tile.dtype]
+        with (
+            f.range(0, tile.columns, tile.lanes) as column,
+            f.range(0, code.dim(self.depth), tile.lanes) as step,
+        ):
+            columns = (start + (column + k).min(left - 1) for k in range(tile.lanes))
+            points = (
+                Point(code, {**at, COLUMN: each, self.step: step}, self.step, tile.lanes) for each in columns
+            )
+            for k, line in enumerate(transposed([point.value(self.right) for point in points])):
+                f.store(panel.at(step * tile.columns + column, kind).at(k * tile.columns, kind), line)

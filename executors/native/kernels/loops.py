@@ -120,6 +120,17 @@ class Point:
         f.store(address, value.splat(self.lanes), self.mask)
 
 
+def transposed(lines: Sequence[Reg]) -> list[Reg]:
+    """Transposes a square of registers, by swapping ever larger blocks across its diagonal."""
+    result, size = list(lines), len(lines)
+    for bit in (1 << k for k in range(size.bit_length() - 1)):
+        for low in (k for k in range(size) if not k & bit):
+            a, b = result[low], result[low | bit]
+            result[low] = a.shuffle([size + (k ^ bit) if k & bit else k for k in range(size)], b)
+            result[low | bit] = a.shuffle([size + k if k & bit else k ^ bit for k in range(size)], b)
+    return result
+
+
 def unflatten(code: Code, axes: Axes, flat: Reg) -> dict[Symbol, Reg]:
     """The axes must not be empty ones."""
     bindings, rest = {}, flat.bits(U64)

@@ -66,7 +66,7 @@ class Nest(Kernel):
     ordered: bool = False
     private: set[Buffer] = Factory(set)
     _outer: Axes = ()
-    _by_rows: bool = False
+    by_rows: bool = False
 
     @property
     def is_map(self) -> bool:
@@ -74,7 +74,8 @@ class Nest(Kernel):
 
     @property
     def label(self) -> str:
-        return "map" if self.is_map else "scatter" if self.ordered else "reduction"
+        kind = "map" if self.is_map else "scatter" if self.ordered else "reduction"
+        return f"{kind} {[extent for _, extent in self.stages[0].axes]}"
 
     def sources(self) -> list[Scalar]:
         return [x for stage in self.stages for x in stage.sources]
@@ -85,6 +86,10 @@ class Nest(Kernel):
     def writes(self) -> list[Buffer]:
         targets = (store.target.buffer for stage in self.stages for store in stage.stores)
         return [buffer for buffer in targets if buffer not in self.private]
+
+    def results(self) -> list[Buffer]:
+        """What it writes, less the rows that each thread keeps for itself."""
+        return [buffer for buffer in self.writes() if THREADS not in buffer.shape]
 
     def rows(self) -> Axes | None:
         """The outer axes, if this is a row kernel."""
@@ -125,7 +130,7 @@ class Nest(Kernel):
                     scratch[store.target] = load(buffer, THREAD * size + dense_offset(inner))
         stages = [stage.map(rewriter(scratch.get)) for stage in self.stages]
         self._outer, dropped = merge_axes(rows, list(positions(x for stage in stages for x in stage.scalars)))
-        self._by_rows, self.stages = True, []
+        self.by_rows, self.stages = True, []
         for stage in stages:
             joined, _ = stage.map(substitution(dropped)).merged(stage.axes[len(rows) :])
             self.stages.append(evolve(joined, axes=self._outer + joined.axes))
@@ -154,7 +159,7 @@ class Nest(Kernel):
         if self.ordered:
             begin, end = code.f.const(0), code.dim(volume(self._outer))
         with traverse(code, self._outer, begin, end) as (bindings, _):
-            if self._by_rows:
+            if self.by_rows:
                 results: dict[Scalar, Reg] = {}
                 for stage in self.stages:
                     self._row(code, stage, bindings, results)

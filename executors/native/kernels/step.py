@@ -67,6 +67,7 @@ class Code:
     def __init__(self, step: Step, f: Function) -> None:
         self.step, self.f, self.frame = step, f, Words(f.args[0])
         self.known: dict[Symbol, Reg] = {}
+        self.redirected: dict[Buffer, Reg] = {}
 
     def _invariant(self, base: Reg, position: Operand, kind: Kind) -> Reg:
         with self.f.outermost():
@@ -91,6 +92,8 @@ class Code:
             )
 
     def pointer(self, buffer: Buffer) -> Reg:
+        if buffer in self.redirected:
+            return self.redirected[buffer]
         with self.f.outermost():
             return self._invariant(
                 self.word(buffer) if buffer.external else self.block(buffer).address, 0, PTR

@@ -103,7 +103,9 @@ class Tile:
             )
         if self.group == 2:
             name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-            return total + f.call(f"llvm.x86.{name}", left.bits(I16), right, result=I32, lanes=self.lanes)
+            total += f.call(f"llvm.x86.{name}", left.bits(I16), right, result=I32, lanes=self.lanes)
+            # Hidden from LLVM, which would otherwise regroup the integer sums and run out of registers.
+            return f.effect(f'call {total.type} asm sideeffect "", "=v,0"({total})', I32, self.lanes)
         return left.intrinsic("fmuladd", right, total) if total.kind.is_float else total + left * right
 
     def function(self, module: Module, taps: int, padding: str | None) -> str:

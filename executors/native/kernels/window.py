@@ -50,6 +50,10 @@ class Window(Blocked):
     def width(self) -> Dim:
         return self.channels
 
+    @property
+    def label(self) -> str:
+        return f"window [{volume(self.rows)}, {volume(self.taps)}, {self.width}]"
+
     def operands(self) -> list[Scalar]:
         return [self.source, *([self.filters] if self.filters else [])]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -54,6 +55,7 @@ class Lowering:
     layouts: dict[Value, Order] = Factory(dict)  # the order that a value's last reader needs
     growing: dict[Value, Buffer] = Factory(dict)  # concatenations that append to a carried value
     packed: dict[object, Buffer] = Factory(dict)
+    _views: ChainMap[object, Tensor] = Factory(ChainMap)
     _serial: Iterator[int] = Factory(count)
 
     def add(self, statement: Statement) -> None:
@@ -62,9 +64,10 @@ class Lowering:
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
-        outer, self.block = self.block, block
+        outer = self.block, self._views
+        self.block, self._views = block, self._views.new_child()
         yield
-        self.block = outer
+        self.block, self._views = outer
 
     def fresh(self) -> Symbol:
         return Symbol(f"@value{next(self._serial)}", INT64_MIN, INT64_MAX)
@@ -95,16 +98,21 @@ class Lowering:
         self.add(Nest([Stage(axes_of(x.shape, order), (Store(result.element, x.element),))]))
         return result
 
+    def _shared_copy(self, x: Tensor, order: Order) -> Tensor:
+        if (key := (x, tuple(order))) not in self._views:
+            self._views[key] = self.copy(x, order)
+        return self._views[key]
+
     def view(self, x: Tensor) -> Tensor:
         """The same elements, in memory."""
-        return x if x.element.is_view else self.copy(x, x.order())
+        return x if x.element.is_view else self._shared_copy(x, x.order())
 
     def strided(self, x: Tensor, axes: Sequence[int], contiguous: int | None = None) -> Tensor:
         """A view with a fixed stride along each of `axes`, and a stride of 1 along `contiguous`."""
         if x.element.is_view and all(stride(x, axis) is not None for axis in axes):
             if contiguous is None or x.shape[contiguous] == 1 or stride(x, contiguous) == 1:
                 return x
-        return self.copy(x, x.order() if contiguous is None else innermost(x.order(), contiguous))
+        return self._shared_copy(x, x.order() if contiguous is None else innermost(x.order(), contiguous))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         result = x.reshaped(shape) or self.copy(x).reshaped(shape)

@@ -6,7 +6,9 @@ import numpy as np
 
 from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.tile import Tile, choose_tile, integer_group
+from executors.native.kernels.toom_cook import Filtering
 from executors.native.kernels.window import Window
+from executors.native.kernels.winograd import IMAGE, Axis, Winograd
 from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
 from executors.native.lowering.tensors import Tensor, axes_of, innermost
@@ -15,10 +17,11 @@ from executors.native.statements import Axes, merge_axes
 from graph import dims
 from graph.dims import Dim, Shape
 from graph.ir import Constant, Node, Value
-from graph.types import INT32, Array, DType
+from graph.types import FLOAT32, INT32, Array, DType
 
 Ints = tuple[int, ...]
 MAX_TAPS = 512
+MAX_WINOGRAD_MATRIX = 256 * 256  # for one tap
 FEW_CHANNELS = 16  # below this, padding the input costs less than checking each tap
 
 
@@ -225,8 +228,42 @@ def _dense_conv(
             np.moveaxis(weights.data, 1, -1).reshape(group, weights.data.shape[0] // group, -1).swapaxes(1, 2)
         )
         kernel.packed, kernel.tile = _prepack(lw, weights, matrices, tile)
+        if group == 1 and set(strides) == {1} and x.dtype == FLOAT32:
+            kernel.shortcut = _winograd(lw, x, weights, result, tile, dilations, before)
     lw.add(kernel)
     return result
+
+
+def _filterings(window: Sequence[int], size: int) -> list[Filtering] | None:
+    """More points save more products, but add to the rounding error and to the size of the weights."""
+    long = [taps for taps in window if taps > 1]
+    if len(long) == 1:
+        points = {3: 6, 4: 6, 5: 8, 6: 8, 7: 8}
+    else:
+        points = {3: 6, 5: 6} if size <= MAX_WINOGRAD_MATRIX else {3: 4}
+    if len(long) not in (1, 2) or not set(long) <= set(points):
+        return None
+    return [Filtering(points.get(taps, 1) - taps + 1, taps) for taps in window]
+
+
+def _winograd(
+    lw: Lowering, x: Tensor, weights: Constant, result: Tensor, tile: Tile, dilations: Ints, before: Shape
+) -> Winograd | None:
+    columns, depth, *window = weights.data.shape
+    filterings = _filterings(window, columns * depth)
+    if filterings is None or min(columns, depth) < FEW_CHANNELS:
+        return None
+    if (key := (weights, "winograd")) not in lw.packed:
+        transformed = np.moveaxis(weights.data, (0, 1), (-1, -2)).astype(np.float64)
+        for axis, filtering in enumerate(filterings):
+            transformed = filtering.weights(transformed, axis)
+        with np.errstate(all="ignore"):
+            data = tile.pack(transformed.reshape(1, -1, columns))
+        lw.packed[key] = Buffer(data.dtype, data.shape, external=True, data=data)
+    geometry = zip(filterings, dilations, before, x.shape[2:], result.shape[2:], strict=True)
+    axes = [Axis(number, *each) for number, each in enumerate(geometry)]
+    source = x.at([IMAGE, 0, *(axis.input for axis in axes)])
+    return Winograd(result.element.buffer, tile, source, lw.packed[key], x.shape[0], axes, depth, columns)
 
 
 def supports_window(window: Sequence[Dim]) -> bool:

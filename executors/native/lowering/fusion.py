@@ -1,53 +1,112 @@
 """Joins statements into fewer kernels.
 
-Element-wise work on the result of a product or a window becomes its epilogue. Neighbouring nests
-over the same rows become one, which handles each row from start to end while it is in cache.
+Element-wise work on the result of a product or a window becomes its epilogue. Nests over the same
+rows become one, which handles each row from start to end while it is in cache. Statements may pass
+each other because no element of a buffer is written twice, but nothing passes a check or control flow.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from attrs import evolve
 
+from executors.native.kernels.attention import Attention
 from executors.native.kernels.blocked import Blocked
+from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.nest import Nest
-from executors.native.scalars import Buffer, Scalar, loads
-from executors.native.statements import Assign, Block, Grow, Kernel, Move, Require, Stage, Statement, walk
+from executors.native.kernels.winograd import SPOILED
+from executors.native.scalars import Buffer, Scalar, index, loads
+from executors.native.statements import (
+    Assign,
+    Block,
+    Branch,
+    Grow,
+    Kernel,
+    Move,
+    Require,
+    Stage,
+    Statement,
+    walk,
+)
+from graph import dims
+
+Uses = Counter[Buffer]  # the statements that read or write each buffer
+LOOK_BACK = 12
+MAX_STORES = 24
 
 
 def fuse(block: Block, kept: set[Buffer]) -> None:
     """`kept` are buffers that are read after the block."""
-    uses = Counter(
-        buffer for statement in walk(block) for buffer in {*statement.reads(), *statement.writes()}
-    )
+    uses = Counter(buffer for statement in walk(block) for buffer in _touched(statement))
     uses.update(kept)
+    passes: list[Callable[[Block, Uses], Block]] = [
+        _drop_idle,
+        _join_chained_maps,
+        _attach_epilogues,
+        _join_nests,
+        _finish_kernels,
+        _join_attention,
+        _add_variants,
+    ]
     for inner in [block, *(inner for statement in walk(block) for inner in statement.blocks())]:
-        inner[:] = _join_neighbours(_attach_epilogues(list(filter(_does_something, inner)), uses), uses)
-    for statement in walk(block):
-        if isinstance(statement, Nest):
-            statement.private = {
-                buffer for buffer in statement.writes() if uses[buffer] == 1 and not buffer.external
-            }
-        if isinstance(statement, Kernel):
-            statement.finish()
+        for step in passes:
+            inner[:] = step(inner, uses)
 
 
-def _does_something(statement: Statement) -> bool:
-    match statement:
-        case Require(checks=work) | Move(pairs=work) | Assign(values=work):
-            return bool(work)
+def _touched(statement: Statement) -> set[Buffer]:
+    return {*statement.reads(), *statement.writes()}
+
+
+def _drop_idle(block: Block, uses: Uses) -> Block:
+    def works(statement: Statement) -> bool:
+        match statement:
+            case Require(checks=work) | Move(pairs=work) | Assign(values=work):
+                return bool(work)
+        return True
+
+    return list(filter(works, block))
+
+
+def _latest_conflict(block: Block, statement: Statement) -> Statement | None:
+    """The statement that this one could move up to, and no further."""
+    reads, writes = set(statement.reads()), set(statement.writes())
+    for other in reversed(block[-LOOK_BACK:]):
+        movable = isinstance(other, Kernel | Grow)
+        if not movable or not reads.isdisjoint(other.writes()) or not writes.isdisjoint(_touched(other)):
+            return other
+    return None
+
+
+def _absorb(first: Statement | None, second: Statement, uses: Uses) -> bool:
+    if not isinstance(first, Nest) or not isinstance(second, Nest) or not (stages := _joined(first, second)):
+        return False
+    uses.subtract(_touched(first) & _touched(second))
+    first.stages = stages
     return True
 
 
-def _attach_epilogues(block: Block, uses: Counter[Buffer]) -> Block:
-    """A product moves down to its only reader. Nothing between them writes what it reads, as buffers are written once."""
+def _join_chained_maps(block: Block, uses: Uses) -> Block:
+    """Comes before the epilogues, so that one can have several results."""
+    result: Block = []
+    for statement in block:
+        first = (
+            _latest_conflict(result, statement) if isinstance(statement, Nest) and statement.is_map else None
+        )
+        chained = (
+            isinstance(first, Nest) and first.is_map and not set(first.writes()).isdisjoint(statement.reads())
+        )
+        if not (chained and _absorb(first, statement, uses)):
+            result.append(statement)
+    return result
+
+
+def _attach_epilogues(block: Block, uses: Uses) -> Block:
+    """A product moves down to its only reader."""
     waiting: dict[Buffer, int] = {}
     result: list[Statement | None] = []
     for statement in block:
         if isinstance(statement, Nest) and statement.is_map:
-            places = sorted(
-                {waiting[buffer] for buffer in statement.reads() if buffer in waiting}, reverse=True
-            )
-            for place in places:
+            for place in sorted({waiting[b] for b in statement.reads() if b in waiting}, reverse=True):
                 producer = result[place]
                 if isinstance(producer, Blocked) and producer.attach(statement.stages[0]):
                     result[place], statement = None, producer
@@ -60,22 +119,17 @@ def _attach_epilogues(block: Block, uses: Counter[Buffer]) -> Block:
     return [statement for statement in result if statement is not None]
 
 
-def _join_neighbours(block: Block, uses: Counter[Buffer]) -> Block:
+def _join_nests(block: Block, uses: Uses) -> Block:
     result: Block = []
     for statement in block:
         last = result[-1] if result else None
-        if (
-            isinstance(statement, Grow)
-            and isinstance(last, Nest)
-            and statement.buffer not in last.reads() + last.writes()
-        ):
+        if isinstance(statement, Grow) and isinstance(last, Nest) and statement.buffer not in _touched(last):
             result.insert(-1, statement)
         elif isinstance(statement, Require) and isinstance(last, Require):
             last.checks = [*last.checks, *statement.checks]
-        elif isinstance(statement, Nest) and isinstance(last, Nest) and (stages := _joined(last, statement)):
-            uses.subtract({*last.reads(), *last.writes()} & {*statement.reads(), *statement.writes()})
-            last.stages = stages
-        else:
+        elif not isinstance(statement, Nest) or not (
+            _absorb(_latest_conflict(result, statement), statement, uses) or _absorb(last, statement, uses)
+        ):
             result.append(statement)
     return result
 
@@ -83,12 +137,8 @@ def _join_neighbours(block: Block, uses: Counter[Buffer]) -> Block:
 def _joined(first: Nest, second: Nest) -> list[Stage] | None:
     (stage,) = second.stages
     earlier = [store for each in first.stages for store in each.stores]
-    if (
-        first.ordered
-        or second.ordered
-        or len(earlier) >= 24
-        or any(store.running for store in (*earlier, *stage.stores))
-    ):
+    serial = first.ordered or second.ordered or any(store.running for store in (*earlier, *stage.stores))
+    if serial or len(earlier) >= MAX_STORES:
         return None
     written, targets = set(first.writes()), {store.target for store in earlier}
     needed = {x for x in loads(stage.sources) if x.buffer in written}
@@ -121,3 +171,62 @@ def _can_share_loop(first: Nest, stage: Stage, needed: set[Scalar]) -> bool:
     # A map joins a reduction only if that leaves rows for the threads to share.
     joint = Nest([*first.stages[:-1], evolve(last, reduced=last.reduced | stage.reduced)])
     return not (stage.reduced and last.reduced) and bool(needed) and bool(joint.rows())
+
+
+def _finish_kernels(block: Block, uses: Uses) -> Block:
+    for statement in block:
+        if isinstance(statement, Nest | Blocked):
+            statement.private = {b for b in statement.writes() if uses[b] == 1 and not b.external}
+        if isinstance(statement, Kernel):
+            statement.finish()
+    return block
+
+
+def _join_attention(block: Block, uses: Uses) -> Block:
+    """The first two kernels move down to the third."""
+    result: list[Statement | None] = []
+    writers: dict[Buffer, int] = {}  # of buffers that are a kernel's only result, and have one reader
+
+    def writer(buffer: Buffer) -> Statement | None:
+        return result[writers[buffer]] if buffer in writers else None
+
+    for statement in block:
+        if isinstance(statement, Contraction) and isinstance(middle := writer(statement.left.buffer), Nest):
+            for scores in middle.reads():
+                if isinstance(first := writer(scores), Contraction) and (
+                    joint := Attention.of(first, middle, statement)
+                ):
+                    result[writers[scores]] = result[writers[statement.left.buffer]] = None
+                    statement = joint
+                    break
+        if isinstance(statement, Nest | Blocked) and len(own := statement.results()) == 1:
+            if uses[own[0]] == 2 and not own[0].external:
+                writers[own[0]] = len(result)
+        elif isinstance(statement, Move) or statement.blocks():
+            writers.clear()
+        result.append(statement)
+    return [statement for statement in result if statement is not None]
+
+
+def _add_variants(block: Block, uses: Uses) -> Block:
+    """Where a contraction has a shortcut, the actual sizes decide between the two."""
+    result: Block = []
+    grown = {statement.buffer for statement in block if isinstance(statement, Grow)}
+    for statement in block:
+        if not isinstance(statement, Contraction) or statement.shortcut is None:
+            result.append(statement)
+            continue
+        shortcut, origin = statement.shortcut, statement.origin
+        shortcut.share_epilogue(statement)
+        cheaper = dims.at_least(statement.cycles * 7, shortcut.cycles * 8)
+        if cheaper == 0:
+            result.append(statement)
+            continue
+        whole = (buffer for buffer in statement.results() if buffer not in grown)
+        result += [Grow(buffer, buffer.shape, keep=False, origin=origin) for buffer in whole]
+        result += [
+            Assign({SPOILED: index(0)}),
+            Branch(cheaper, [[], [shortcut]]),
+            Branch(cheaper * (1 - SPOILED), [[statement], []]),
+        ]
+    return result

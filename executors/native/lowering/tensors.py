@@ -93,10 +93,10 @@ class Tensor:
             return max([abs(typical(main.offset, {symbol: 16}) - typical(main.offset)), *moves])
 
         strides = [stride(symbol) for symbol in symbols]
-        moving = iter(
-            sorted((axis for axis in range(self.rank) if strides[axis]), key=lambda axis: -strides[axis])
-        )
-        return [next(moving) if strides[axis] else axis for axis in range(self.rank)]
+        moving = sorted((axis for axis in range(self.rank) if strides[axis]), key=lambda axis: -strides[axis])
+        placed = iter(moving)
+        order = [next(placed) if strides[axis] else axis for axis in range(self.rank)]
+        return order if moving == sorted(moving) else innermost(order, moving[-1])
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         """None if the elements would first have to be copied, for vectors to run along the new axes."""

@@ -13,7 +13,7 @@ from executors.native.runtime.context import return_workspace, take_workspace, t
 from executors.native.runtime.layout import GUESTS, Board, Frame, Pool, Seat, State
 from executors.native.runtime.words import Words, give_way, nanoseconds, relax, routine
 
-MIN_SHARED = 4_000  # cycles below which a kernel is not worth sharing
+MIN_SHARED = 8_000  # cycles below which a kernel is not worth sharing
 SHARE = 20_000  # cycles in a share, where the kernel is large enough to have several for each thread
 MAX_SHARE = 4_000_000  # bounds the wait for a cancellation
 WORTH_WAKING = 150_000
