@@ -116,3 +116,22 @@ def slice_at_known_position(out: TensorType, x: Var, *indices: Var) -> Var | Non
         return None
     starts, sizes = (start, *[0] * (x.rank - 1)), (1, *x.shape[1:])
     return x.apply("slice", x, starts=starts, steps=(1,) * x.rank, sizes=sizes).reshape(out.shape)
+
+
+@rule("matmul")
+def gather_for_one_hot_product(out: TensorType, x: Var, y: Var) -> Var | None:
+    """`(ids[..., None] == arange(n)) @ table` picks rows. An infinite entry would reach every row, as NaN."""
+    cast = producer(x, "cast")
+    equal = producer(cast[1][0], "equal") if cast else None
+    if equal is None or y.known is None or y.rank != 2 or not is_float(y.dtype) or not y.known.size:
+        return None
+    for ids, labels in (equal[1], equal[1][::-1]):
+        if labels.known is None or ids.dtype.kind != "i" or ids.shape != (*x.shape[:-1], 1):
+            continue
+        count = len(y.known)
+        counts_up = labels.shape[-1:] == (count,) and np.array_equal(labels.known.flat, range(count))
+        if counts_up and np.isfinite(y.known).all():
+            wide = ids.reshape(ids.shape[:-1]).astype(np.int64)
+            row = x.apply("where", (wide >= 0) & (wide < count), wide, count)
+            return x.apply("index", np.concatenate([y.known, np.zeros_like(y.known[:1])]), row)
+    return None

@@ -13,7 +13,8 @@ from executors.native.llvm.values import I32, I64, PTR, Reg
 from executors.native.lowering.context import shape_of
 from executors.native.lowering.region import LoweredRegion
 from executors.native.runtime.context import fail
-from executors.native.runtime.entry import new_array, shape_if_fit
+from executors.native.runtime.entry import shape_if_fit
+from executors.native.runtime.outputs import new_array
 from executors.native.runtime.layout import TUPLE_SIZE, ArrayObject, Frame, Stop
 from executors.native.runtime.words import Words
 from executors.native.scalars import Buffer
@@ -116,7 +117,7 @@ class Boundary:
         sizes, size = Words(f.reserve(8 * len(shape) + 8)), code.bytes_for(buffer, shape)
         for axis, dim in enumerate(shape):
             sizes[axis] = code.dim(dim)
-        array = Words(new_array(f, code.frame, f.load(code.word(buffer.dtype), PTR), len(shape), sizes))
+        array = Words(new_array(f, code.frame, f.load(code.word(buffer.dtype), PTR), len(shape), sizes, size))
         f.store(code.word(("output", position)), array.address)
         with f.when(array.address.eq(0), rare=True):
             fail(f, code.frame, f.load(f.args[1], I32).to(I64), size, 0)

@@ -22,6 +22,7 @@ from executors.native.runtime.layout import (
     Board,
     Pool,
     Seat,
+    Spares,
 )
 from graph.errors import HybridError
 
@@ -58,11 +59,12 @@ def words(count: int) -> np.ndarray:
 
 
 def _check_object_layout() -> None:
-    probe = np.empty((2, 3), np.int16)
+    probe = np.empty(6, np.int16).reshape(2, 3)
     array, pair = (ctypes.c_int64 * 9).from_address(id(probe)), (probe, probe)
     if not (
         array[ArrayObject.TYPE] == id(np.ndarray)
         and array[ArrayObject.DATA] == probe.ctypes.data
+        and array[ArrayObject.BASE] == id(probe.base)
         and array[ArrayObject.DTYPE] == id(probe.dtype)
         and array[ArrayObject.RANK] & 0xFFFFFFFF == 2
         and array[ArrayObject.FLAGS] & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
@@ -92,7 +94,7 @@ class Runtime:
             )
             for name in ("call", "begin", "collect", "cancel")
         }
-        self.pool = words(Pool.END)
+        self.pool, self._spares = words(Pool.END), words(Spares.END)
         self._seats = words(cores() * Seat.END).reshape(cores(), -1)
         self._boards = words((cores() + GUESTS) * Board.END).reshape(-1, Board.END)
         self._reset(threading.main_thread().ident)
@@ -112,12 +114,16 @@ class Runtime:
             id(np.ndarray),
         )
         pool[Pool.SEATS], pool[Pool.BOARDS] = seats.ctypes.data, boards.ctypes.data
+        pool[Pool.SPARES] = self._spares.ctypes.data
         for index, seat in enumerate(seats):
             semaphore = _python("PyThread_allocate_lock", _ADDRESS)()
             _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(semaphore, 0)
             seat[[Seat.SEMAPHORE, Seat.POOL, Seat.INDEX]] = semaphore, pool.ctypes.data, index
         guests = np.arange(GUESTS) * cores() // GUESTS
         boards[:, Board.FIRST_HELPER] = [*(np.arange(1, cores() + 1) % cores()), *guests]
+
+    def clear_spares(self) -> None:
+        ctypes.PYFUNCTYPE(None, _ADDRESS)(self.addresses["hybrid_clear_spares"])(self._spares.ctypes.data)
 
     def bind(self, entry: str, frame: int) -> Callable[[Any], Any]:
         """One of the functions of `runtime.entry`, as a builtin for the frame at this address."""

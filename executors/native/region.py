@@ -63,6 +63,7 @@ class Region:
     def close(self) -> None:
         """Frees the scratch memory that no run is using."""
         self._clear()
+        self._runtime.clear_spares()
 
     def _context(self) -> _Context:
         return _Context(self._template, self._runtime.bind)

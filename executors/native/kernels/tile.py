@@ -26,10 +26,21 @@ STREAM_AHEAD = 1536  # bytes, where each weight is used by one tile only
 MIN_NARROWED = 1 << 15  # elements; smaller weights stay in cache as they are
 
 
-def integer_group(target: Target) -> int:
-    """How many 8-bit products one instruction adds into each 32-bit lane, exactly."""
-    if target.has("avx512vnni") or (target.has("avxvnni") and target.lanes == 8):
+def _has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni") or (target.has("avxvnni") and target.lanes == 8)
+
+
+def integer_group(target: Target, weights: Array) -> int:
+    """How many products of bytes with these int8 weights one step can add into each 32-bit lane, exactly."""
+    if _has_vnni(target):
         return 4
+    if target.has("avx2"):
+        # The byte multiply saturates the sum of each pair at 16 bits, which these weights may never reach.
+        pairs = (
+            np.pad(weights, [(0, len(weights) % 2), (0, 0)]).astype(np.int16).reshape(-1, 2, weights.shape[1])
+        )
+        if max(np.maximum(sign * pairs, 0).sum(1, np.int16).max() for sign in (1, -1)) <= 128:
+            return 4
     return 2 if target.is_x86 else 1
 
 
@@ -97,11 +108,14 @@ class Tile:
 
     def multiply_add(self, total: Reg, left: Reg, right: Reg) -> Reg:
         f, bits = total.f, self.lanes * 32
+        if self.group == 4 and _has_vnni(self.target):
+            name = f"llvm.x86.avx512.vpdpbusd.{bits}"
+            return f.call(name, total, left.bits(I8), right, result=I32, lanes=self.lanes)
         if self.group == 4:
-            return f.call(
-                f"llvm.x86.avx512.vpdpbusd.{bits}", total, left.bits(I8), right, result=I32, lanes=self.lanes
-            )
-        if self.group == 2:
+            name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+            left = f.call(f"llvm.x86.{name}", left.bits(I8), right, result=I16, lanes=2 * self.lanes)
+            right = left.like(1)
+        if self.group > 1:
             name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
             total += f.call(f"llvm.x86.{name}", left.bits(I16), right, result=I32, lanes=self.lanes)
             # Hidden from LLVM, which would otherwise regroup the integer sums and run out of registers.
@@ -124,7 +138,7 @@ def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> T
     lanes, width = target.lanes * 4 // dtype.itemsize, max(typical(columns), 1)
 
     def rows(vectors: int) -> int:
-        return min(8, (target.registers - vectors - 1 - (group == 2)) // vectors)
+        return min(8, (target.registers - vectors - 1 - (0 if _has_vnni(target) else group // 2)) // vectors)
 
     def cost(vectors: int) -> float:
         padded = -(-width // (lanes * vectors)) * vectors

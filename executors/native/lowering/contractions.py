@@ -115,8 +115,10 @@ def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
 
 @lowers("matmul_integer")
 def matmul_integer(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
-    shape, group = shape_of(node.outputs[0]), integer_group(lw.target)
-    if group == 1 or not _is_matrix(node.inputs[1]):
+    shape, weights, group = shape_of(node.outputs[0]), node.inputs[1], 1
+    if isinstance(weights, Constant) and _is_matrix(weights):
+        group = integer_group(lw.target, weights.data.reshape(weights.data.shape[-2:]))
+    if group == 1:
         return _product(lw, _converted(x, INT32), _converted(lw.view(y), INT32), None, shape, INT32)
     x = _converted(x, np.dtype(np.uint8 if group == 4 else np.int16))
     if (spare := -y.shape[-2] % group) != 0:

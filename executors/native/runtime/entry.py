@@ -28,18 +28,6 @@ def shape_if_fit(f: Function, context: Reg, candidate: Reg, dtype: Reg, rank: Re
     f.ret(rank.eq(0).select(candidate, array.pointer(ArrayObject.SHAPE)))
 
 
-@routine(PTR, PTR, I64, PTR, result=PTR)
-def new_array(f: Function, context: Reg, dtype: Reg, rank: Reg, shape: Reg) -> None:
-    """Null, with no exception set, if NumPy cannot allocate it."""
-    pool, null = Words(context).follow(Frame.POOL), f.const(0, PTR)
-    f.call("Py_IncRef", dtype)
-    arguments = pool.pointer(Pool.ARRAY_TYPE), dtype, rank.to(I32), shape, null, null, f.const(0, I32), null
-    array = f.call(pool.pointer(Pool.NEW_ARRAY), *arguments, result=PTR)
-    with f.when(array.eq(0), rare=True):
-        f.call("PyErr_Clear")
-    f.ret(array)
-
-
 def _frame(f: Function, handle: Reg) -> Words:
     return Words(f.call("PyLong_AsVoidPtr", handle, result=PTR))
 

@@ -75,6 +75,7 @@ class Pool(IntEnum):
     ARRAY_TYPE = 3
     SEATS = 4  # a `Seat` for each worker
     BOARDS = 5  # a `Board` for each worker, and then `GUESTS` more
+    SPARES = 6
     LOCK = 8
     HEAD = 9
     TAIL = 10
@@ -82,6 +83,14 @@ class Pool(IntEnum):
     MISSED = 17  # cycles of recent work that a sleeping worker could have shared
     MISSED_AT = 18
     END = 24
+
+
+class Spares(IntEnum):
+    """The memory of outputs that have died: a list for each class of size."""
+
+    HELD = 0
+    LISTS = 1
+    END = 128
 
 
 class Seat(IntEnum):
@@ -121,6 +130,7 @@ class ArrayObject(IntEnum):
     DATA = 2
     RANK = 3
     SHAPE = 4
+    BASE = 6
     DTYPE = 7
     FLAGS = 8
 
@@ -131,4 +141,5 @@ CONTIGUOUS_AND_ALIGNED = 0x101
 
 TINY = 120_000  # cycles that may run on the event loop's thread, or without releasing the GIL
 SIGNAL_INTERVAL = 100_000_000  # cycles between looks for Ctrl-C
+MAX_SPARE_BYTES = 128 << 20  # of dead outputs, in the whole process
 MAX_IDLE_BYTES = 1 << 30  # of scratch memory that one region keeps between runs

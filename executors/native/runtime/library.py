@@ -4,11 +4,11 @@ from functools import cache
 
 from executors.native.llvm.function import Module
 from executors.native.llvm.jit import compile_module
-from executors.native.runtime import entry
+from executors.native.runtime import entry, outputs
 from executors.native.runtime.words import ROUTINES
 from executors.native.target import Target
 
-__all__ = ["entry", "runtime_library"]
+__all__ = ["entry", "outputs", "runtime_library"]
 
 
 @cache
