@@ -14,6 +14,7 @@ from tests.operators.lowered_runner import run_lowered
 
 N = Symbol("n")
 DATA = np.float32([[-0.0, 1.5, np.nan], [np.inf, -2.25, 1000.3], [3.0, 1e-3, -7.0]])
+TABLE = np.float32([[1, 2], [3, 4], [5, 6]])
 
 
 def trace(function, *, rewrite):
@@ -40,7 +41,15 @@ def row(x, *positions):
     return x.apply("index", x, *map(np.array, positions))
 
 
+def one_hot(x, labels=(0, 1, 2), table=TABLE, shape=(3 * N, 1), dtype=np.int32):
+    """The ids run from -7 to 9, so some match no label."""
+    ids = x.apply("where", abs(x) < 9, x, 9).astype(dtype).reshape(shape)
+    return x.apply("matmul", (ids == np.array(labels, dtype)).astype(np.float32), table)
+
+
 ONES = np.ones((1, 1, 1), np.float32)
+IDS = ["abs", "less", "where", "cast"]
+PRODUCT = ["equal", "cast", "matmul"]
 
 # For each rule: the operators that are left where it applies, and then where it must not.
 CASES = {
@@ -97,6 +106,14 @@ CASES = {
         (lambda x: x ** (2 * ONES), ["pow"]),
         (lambda x: 2**x, ["pow"]),
         (lambda x: x.astype(np.float16) ** 3, ["cast", "pow"]),
+    ],
+    "gather_for_one_hot_product": [
+        (one_hot, [*IDS, "reshape", "cast", "less_equal", "less", "and", "where", "index"]),
+        (lambda x: one_hot(x, labels=(0, 1, 1)), [*IDS, "reshape", *PRODUCT]),
+        (lambda x: one_hot(x, labels=(1, 2, 3)), [*IDS, "reshape", *PRODUCT]),
+        (lambda x: one_hot(x, table=DATA), [*IDS, "reshape", *PRODUCT]),
+        (lambda x: one_hot(x, shape=(N, 3)), [*IDS, *PRODUCT]),
+        (lambda x: one_hot(x, dtype=np.float64), [*IDS, "reshape", *PRODUCT]),
     ],
     "slice_at_known_position": [
         (lambda x: row(x.transpose((1, 0)), -1), ["transpose", "slice", "reshape"]),
