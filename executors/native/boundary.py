@@ -14,8 +14,8 @@ from executors.native.lowering.context import shape_of
 from executors.native.lowering.region import LoweredRegion
 from executors.native.runtime.context import fail
 from executors.native.runtime.entry import shape_if_fit
-from executors.native.runtime.outputs import new_array
 from executors.native.runtime.layout import TUPLE_SIZE, ArrayObject, Frame, Stop
+from executors.native.runtime.outputs import new_array
 from executors.native.runtime.words import Words
 from executors.native.scalars import Buffer
 from executors.native.statements import Require, Statement

@@ -16,7 +16,7 @@ from executors.native.scalars import THREAD, THREADS, Buffer, loads
 from executors.native.statements import Kernel, Stage, dense_offset, volume
 from graph.dims import Dim
 
-BLOCK_ROWS, UNIT = 144, 24
+BLOCK_ROWS, UNIT = 48, 24
 
 
 def _is_dense_in(stage: Stage, buffer: Buffer) -> bool:
@@ -56,8 +56,17 @@ class Attention(Kernel):
         )
         if not fits:
             return None
-        first.blocking = second.blocking = BLOCK_ROWS, UNIT
+        for product in (first, second):
+            product.blocking = BLOCK_ROWS, UNIT
+            product.finish()
         scratch = {b: Buffer(b.dtype, (THREADS, BLOCK_ROWS, first.width)) for b in (scores, weights)}
+        early = Nest(middle.stages[:-1]).writes()
+        if (
+            scores.dtype == weights.dtype
+            and weights not in early
+            and scores not in Nest(middle.stages[-1:]).reads()
+        ):
+            scratch[weights] = scratch[scores]
         return cls(first, middle, second, scratch, origin=second.origin)
 
     @property
@@ -92,6 +101,7 @@ class Attention(Kernel):
                 b: code.pointer(own).at(shift, KINDS[b.dtype]) for b, own in self._scratch.items()
             }
             panels, more = code.dim(self.first.panels), code.dim(self.second.panels)
-            self.first.emit(code, item * panels, (item + 1) * panels)
+            stale = item.eq(begin) | (item % blocks).eq(0)
+            self.first.emit(code, item * panels, (item + 1) * panels, stale)
             self.middle.emit(code, row, row + rows)
-            self.second.emit(code, item * more, (item + 1) * more)
+            self.second.emit(code, item * more, (item + 1) * more, stale)

@@ -8,8 +8,7 @@ from contextlib import nullcontext
 from attrs import define, field
 
 from executors.native.kernels.arithmetic import KINDS
-from executors.native.kernels.loops import Point, Sweep, effort, perform, traverse, unflatten
-from executors.native.kernels.nest import literal_factor
+from executors.native.kernels.loops import Point, Sweep, effort, literal_factor, perform, traverse, unflatten
 from executors.native.kernels.step import Code
 from executors.native.llvm.values import Reg
 from executors.native.scalars import Buffer, Scalar, axis_symbol, coefficient, load, loads, typical

@@ -86,7 +86,9 @@ class Contraction(Blocked):
 
     def finish(self) -> None:
         if self.packed is None:
-            self.scratch = Buffer(self.tile.dtype, (THREADS, self._tap_count, self.depth, self.tile.columns))
+            panels = self.panels if self.blocking else 1
+            shape = THREADS, panels, self._tap_count, self.depth, self.tile.columns
+            self.scratch = Buffer(self.tile.dtype, shape)
 
     @property
     def _tap_count(self) -> int:
@@ -123,12 +125,14 @@ class Contraction(Blocked):
         unit = self.blocking[1] if self.blocking else self.tile.rows
         return even_share(code, volume(self.rows), unit, self.row_blocks, block)
 
-    def emit(self, code: Code, begin: Reg, end: Reg) -> None:
+    def emit(self, code: Code, begin: Reg, end: Reg, stale: Reg | None = None) -> None:
+        """With `blocking`, a thread keeps every panel that it packs, and packs again only if they are `stale`."""
         f, tile = code.f, self.tile
         together = max(BLOCK_COLUMNS // tile.columns, 1)
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
+        multiply = tile.function(f.module, self._tap_count, zeros if typical(self.depth) >= 32 else None)
         height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
         axes = (*self.batch, (block, self.row_blocks), (group, self.groups), (panel, self.panels))
@@ -145,8 +149,17 @@ class Contraction(Blocked):
                 stop = last.min(first + together)
                 with f.range(first, stop) as index:
                     place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
-                    self._multiply(
-                        code, table, rows, at, at[group], index, place, together * tile.columns, zeros
+                    panels_here = self._panel(code, at, at[group], index, stale)
+                    steps = code.dim(dims.ceildiv(self.depth, tile.group))
+                    f.call(
+                        multiply,
+                        table,
+                        rows,
+                        self._tap_count,
+                        steps,
+                        *panels_here,
+                        place,
+                        together * tile.columns,
                     )
                 start, offset = first * tile.columns, at[group] * columns
                 flat = code.dim(dense_offset(self.batch), at) * height + row
@@ -157,40 +170,19 @@ class Contraction(Blocked):
     def _aligned_to(self) -> int:
         return math.gcd(self.tile.columns, *(scale for _, scale in dims.terms_of(self.columns)))
 
-    def _multiply(
-        self,
-        code: Code,
-        table: Reg,
-        rows: Reg,
-        at: Bindings,
-        group: Reg,
-        index: Reg,
-        sums: Reg,
-        stride: int,
-        zeros: str | None,
-    ) -> None:
-        f, tile = code.f, self.tile
-        steps = code.dim(dims.ceildiv(self.depth, tile.group))
-        size = steps * (self._tap_count * tile.step_bytes)
+    def _panel(self, code: Code, at: Bindings, group: Reg, index: Reg, stale: Reg | None) -> tuple[Reg, Reg]:
+        """The address of a panel, and of the one to prefetch."""
+        tile = self.tile
+        size = code.dim(dims.ceildiv(self.depth, tile.group)) * (self._tap_count * tile.step_bytes)
         if self.packed is not None:
             panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
-            following = panel.at(size)
-        else:
-            assert self.scratch is not None
-            panel = following = code.pointer(self.scratch).at(code.dim(THREAD) * size)
+            return panel, panel.at(size)
+        assert self.scratch is not None
+        place = code.dim(THREAD) if stale is None else code.dim(THREAD * self.panels) + index
+        panel = code.pointer(self.scratch).at(place * size)
+        with code.f.when(code.f.const(1, BIT) if stale is None else stale):
             self._pack(code, panel, at, group * code.dim(self.columns), index * tile.columns)
-        skips = zeros if typical(self.depth) >= 32 else None
-        f.call(
-            tile.function(f.module, self._tap_count, skips),
-            table,
-            rows,
-            self._tap_count,
-            steps,
-            panel,
-            following,
-            sums,
-            stride,
-        )
+        return panel, panel if stale is None else panel.at(size)
 
     def _fill_table(
         self, code: Code, table: Reg, at: Bindings, shift: Reg, row: Reg, rows: Reg, zeros: str | None

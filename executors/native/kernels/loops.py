@@ -13,6 +13,7 @@ from executors.native.kernels.step import Bindings, Code
 from executors.native.llvm.values import F32, I32, I64, U64, Operand, Reg
 from executors.native.scalars import Buffer, Scalar, coefficient, parts
 from executors.native.statements import Axes, Store
+from graph import dims
 from graph.dims import Dim, Symbol
 
 OUT_OF_RANGE = "index {} is out of range for an axis of size {}"
@@ -33,6 +34,7 @@ class Point:
     mask: Reg | None = None
     written: frozenset[Buffer] = frozenset()
     values: dict[Scalar, Reg] = Factory(dict)
+    count: Reg | None = None  # how many lanes exist, if not all
 
     def dim(self, dim: Dim) -> Reg:
         """Its value in the first lane."""
@@ -117,7 +119,27 @@ class Point:
         address, step = self._address(target)
         if isinstance(step, int) and step != 1 and self.lanes > 1:
             address = address.at(f.vector([k * step for k in range(self.lanes)], I64), value.kind)
-        f.store(address, value.splat(self.lanes), self.mask)
+        if self.count is None or address.lanes > 1 or f.target.has("avx512bw"):
+            f.store(address, value.splat(self.lanes), self.mask)
+        else:
+            _store_first(address, value.splat(self.lanes), self.count)
+
+
+def _store_first(address: Reg, value: Reg, count: Reg) -> None:
+    """Stores fewer lanes than there are, by halves. AVX2's masked store is very slow on AMD's processors."""
+    f = address.f
+    while value.lanes > 1:
+        half = value.lanes // 2
+        low, high = value.shuffle(list(range(half))), value.shuffle(list(range(half, 2 * half)))
+        taken = (count & half).ne(0)
+        with f.when(taken):
+            f.store(address, low)
+        address, value = address.at(count & half, value.kind), taken.select(high, low)
+
+
+def literal_factor(extent: Dim) -> int:
+    """A power of two, up to 32, that divides the extent."""
+    return math.gcd(32, *(scale for _, scale in dims.terms_of(extent)))
 
 
 def transposed(lines: Sequence[Reg]) -> list[Reg]:
@@ -182,9 +204,18 @@ class Sweep:
 
     @classmethod
     def over(
-        cls, code: Code, axis: Symbol, extent: Dim, scalars: Iterable[Scalar], written: Iterable[Buffer] = ()
+        cls,
+        code: Code,
+        axis: Symbol,
+        extent: Dim,
+        scalars: Iterable[Scalar],
+        written: Iterable[Buffer] = (),
+        given: Sequence[Scalar] = (),
     ) -> Sweep:
-        """Two registers for each value hide the latency of long chains, where there are registers to spare."""
+        """Two registers for each value hide the latency of long chains, where there are registers to spare.
+
+        The `given` loads will be supplied to each point.
+        """
         target = code.f.target
         moving = [x for x in parts(scalars) if axis in x.symbols]
         widest = max((x.dtype.itemsize for x in moving), default=4)
@@ -199,7 +230,7 @@ class Sweep:
             and coefficient(x.offset, axis) in (1, -1)
             and not any(axis in arg.symbols for arg in x.args)
             for x in moving
-            if x.op == "load"
+            if x.op == "load" and x not in given
         )
         return cls(
             code, axis, lanes, target.has("avx512bw") or (plain and target.has("avx2")), frozenset(written)
@@ -218,18 +249,10 @@ class Sweep:
         """`multiple` is known to divide the length."""
         f, lanes = self.code.f, self.lanes
 
-        def visit(index: Reg, lanes: int, mask: Reg | None = None) -> None:
-            body(
-                Point(
-                    self.code,
-                    {**bindings, self.axis: index},
-                    self.axis,
-                    lanes,
-                    mask,
-                    self.written,
-                    dict(values or {}),
-                )
-            )
+        def visit(index: Reg, lanes: int, count: Reg | None = None) -> None:
+            mask = None if count is None else f.vector(range(lanes), I32) < count.to(I32)
+            place = {**bindings, self.axis: index}
+            body(Point(self.code, place, self.axis, lanes, mask, self.written, dict(values or {}), count))
 
         first, last = f.unify(start, stop)
         whole = last if multiple % lanes == 0 else first + ((last - first) & -lanes)
@@ -241,7 +264,7 @@ class Sweep:
             return
         if self.masked:
             with f.when(left > 0):
-                visit(whole, lanes, f.vector(range(lanes), I32) < left.to(I32))
+                visit(whole, lanes, left)
         else:
             with f.range(whole, last) as index:
                 visit(index, 1)

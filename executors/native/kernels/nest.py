@@ -7,13 +7,13 @@ it runs one after the other on each row.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from attrs import Factory, define, evolve
 
 from executors.native.kernels.arithmetic import COMBINERS, KINDS, apply
-from executors.native.kernels.loops import Point, Sweep, effort, nested, perform, traverse
+from executors.native.kernels.loops import Point, Sweep, effort, literal_factor, nested, perform, traverse
 from executors.native.kernels.step import Bindings, Code
 from executors.native.llvm.function import Cell
 from executors.native.llvm.values import F64, Reg
@@ -52,6 +52,12 @@ class _Totals:
 
 def combine(store: Store, a: Reg, b: Reg) -> Reg:
     return apply(COMBINERS[store.kind or ""], a.kind, a, b)
+
+
+def _unless_empty(code: Code, axes: Axes) -> AbstractContextManager[None]:
+    """The loads of an empty tensor may point anywhere, so none may move out of a loop that has no trips."""
+    size = volume(axes)
+    return nullcontext() if dims.bounds(size)[0] > 0 else code.f.when(code.dim(size).ne(0))
 
 
 def _is_long(axes: Axes, run: int) -> bool:
@@ -202,7 +208,7 @@ class Nest(Kernel):
                     if store.running:
                         here.store(store.target, into.cells[store].get())
 
-        with nested(code, reduced[:-1], point.bindings) as bindings:
+        with _unless_empty(code, reduced), nested(code, reduced[:-1], point.bindings) as bindings:
             length = code.dim(extent)
             if stage.stores[0].running or not _is_long(reduced, RUN):
                 run(bindings, code.f.const(0), length, totals)
@@ -252,7 +258,7 @@ class Nest(Kernel):
                 else:
                     totals.cells[store].set(total)
 
-        with nested(code, inner[:-1], outer) as bindings:
+        with _unless_empty(code, inner), nested(code, inner[:-1], outer) as bindings:
             length = code.dim(extent)
             if long:
                 with f.range(0, length, span) as start:
@@ -263,8 +269,3 @@ class Nest(Kernel):
             total = results[store.target] = totals.folded(store).to(KINDS[store.value.dtype])
             if store.target.buffer not in self.private:
                 once.store(store.target, total)
-
-
-def literal_factor(extent: Dim) -> int:
-    """A power of two, up to 32, that divides the extent."""
-    return math.gcd(32, *(scale for _, scale in dims.terms_of(extent)))

@@ -172,13 +172,17 @@ class Code:
         kind = I128 if from_data and overflows and scalar else I64
         args = self.f.unify(*(self._sum(arg, values, kind) for arg in call.args))
         if call.function != "floordiv":
-            return DIMENSION_FUNCTIONS[call.function](*args).to(I64)
-        a, b = (arg.max(INT64_MIN).min(INT64_MAX).to(I64) if kind == I128 else arg for arg in args)
+            return _saturated(DIMENSION_FUNCTIONS[call.function](*args))
+        a, b = map(_saturated, args)
         if b.number is not None and b.number > 0 and b.number.bit_count() == 1:
             return a >> (b.number.bit_length() - 1)
         if b.number is not None and b.number > 0 and dims.bounds(call.args[0])[0] >= 0:
             return (a.bits(U64) // b.number).bits(I64)
         return DIMENSION_FUNCTIONS["floordiv"](a, b)
+
+
+def _saturated(x: Reg) -> Reg:
+    return (x.max(INT64_MIN).min(INT64_MAX) if x.kind == I128 else x).to(I64)
 
 
 def _saturating_product(a: Reg, b: Reg) -> Reg:

@@ -81,7 +81,7 @@ class Tile:
 
     def pack(self, weights: Array) -> Array:
         """From [count, depth, columns] to [count, panels, steps, columns of a panel, group], padded with zeros."""
-        if self.stored == U16:
+        if self.stored == U16 and self.dtype == FLOAT32:
             weights = (weights.astype(FLOAT32, copy=False).view(np.uint32) >> 16).astype(np.uint16)
         count, depth, width = weights.shape
         panels, steps = -(-width // self.columns), -(-depth // self.group)

@@ -14,8 +14,7 @@ from attrs import define
 from executors.native.kernels.arithmetic import COMBINERS, KINDS, apply
 from executors.native.kernels.blocked import Blocked
 from executors.native.kernels.contraction import inside
-from executors.native.kernels.loops import Point, Sweep, nested, traverse
-from executors.native.kernels.nest import literal_factor
+from executors.native.kernels.loops import Point, Sweep, literal_factor, nested, traverse
 from executors.native.kernels.step import Bindings, Code
 from executors.native.llvm.values import Reg
 from executors.native.scalars import Scalar

@@ -1,9 +1,12 @@
 """Rules for products and windows. Both want the channel axis innermost, and give it so."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
+from executors.native.kernels.arithmetic import COMBINERS
 from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.tile import Tile, choose_tile, integer_group
 from executors.native.kernels.toom_cook import Filtering
@@ -17,10 +20,12 @@ from executors.native.statements import Axes, merge_axes
 from graph import dims
 from graph.dims import Dim, Shape
 from graph.ir import Constant, Node, Value
+from graph.primitives.reduction import identity
 from graph.types import FLOAT32, INT32, Array, DType
 
 Ints = tuple[int, ...]
 MAX_TAPS = 512
+MAX_PLANAR_TAPS = 16
 MAX_WINOGRAD_MATRIX = 256 * 256  # for one tap
 FEW_CHANNELS = 16  # below this, padding the input costs less than checking each tap
 
@@ -116,6 +121,8 @@ def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
 @lowers("matmul_integer")
 def matmul_integer(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
     shape, weights, group = shape_of(node.outputs[0]), node.inputs[1], 1
+    if 0 in (*shape, x.shape[-1]):
+        return Tensor(shape, number(0, INT32))
     if isinstance(weights, Constant) and _is_matrix(weights):
         group = integer_group(lw.target, weights.data.reshape(weights.data.shape[-2:]))
     if group == 1:
@@ -166,7 +173,31 @@ def _window(
 
 @lowers("pool")
 def pool(lw: Lowering, node: Node, x: Tensor, *, kind: str, window: Ints, **geometry: Ints) -> Tensor:
-    return _window(lw, x, None, shape_of(node.outputs[0]), kind, window, **geometry)
+    shape = shape_of(node.outputs[0])
+    planar = x.shape[1] == 1 or [axis for axis in x.order() if x.shape[axis] != 1][-1] != 1
+    if planar and math.prod(window) <= MAX_PLANAR_TAPS and geometry["strides"][-1] <= 2:
+        return _planar_pool(lw, x, shape, kind, window, **geometry)
+    return _window(lw, x, None, shape, kind, window, **geometry)
+
+
+def _planar_pool(
+    lw: Lowering, x: Tensor, shape: Shape, kind: str, window: Ints, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> Tensor:  # fmt: skip
+    """Where the channels are not innermost, vectors run along the rows of shifted views."""
+    wide = widened(x)
+    if {*before, *after} != {0}:
+        fill = number(identity(kind, wide.dtype), wide.dtype)
+        wide = padded(lw, wide, fill, (0, 0, *before), (0, 0, *after), "constant", x.order())
+    wide, (image, channel, *places) = lw.view(wide), x.symbols
+
+    def seen(tap: Ints) -> Scalar:
+        axes = zip(places, strides, tap, dilations, strict=True)
+        return wide.moved(
+            shape, [image, channel, *(at * step + k * gap for at, step, k, gap in axes)]
+        ).element
+
+    total = reduce(lambda a, b: Scalar(COMBINERS[kind], wide.dtype, (a, b)), map(seen, np.ndindex(window)))
+    return lw.copy(_converted(Tensor(shape, total), x.dtype), x.order())
 
 
 @lowers("conv")

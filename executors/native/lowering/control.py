@@ -99,8 +99,11 @@ def _split_invariants(body: Graph, varying: int) -> tuple[list[Node], list[Node]
     values: set[Value | None] = set(body.parameters[:varying])
     symbols = set(body.binds)
     once, every = [], []
+    guarded = False  # what follows a guard may rely on it, and on the checks that wait for it
     for node in body.nodes:
-        if node.has_effect or not values.isdisjoint(node.inputs) or not symbols.isdisjoint(node.free_symbols):
+        varies = not values.isdisjoint(node.inputs) or not symbols.isdisjoint(node.free_symbols)
+        if varies or guarded or node.has_effect:
+            guarded = guarded or any(check.guard for check in node.checks)
             values.update(node.outputs)
             symbols.update(node.binds)
             every.append(node)
@@ -115,7 +118,7 @@ def _prelude(lw: Lowering, body: Graph, carried: int) -> tuple[list[Node], set[V
     stored = stored_values(body)
     needed = {value for node in every for value in node.inputs}.union(body.outputs)
     stored.update(value for node in once if node.op not in VIEWS for value in node.outputs if value in needed)
-    lw.add(Require([check for check in body.checks if changing.isdisjoint(check.symbols)]))
+    lw.add(Require(body.checks))  # all in their order, since one may follow from a guard before it
     lw.lower(body, once, stored)
     for value in (value for node in once for value in node.outputs if value in needed):
         lw.tensors[value] = _capture(lw, lw.tensors[value])

@@ -14,6 +14,7 @@ from executors.native.kernels.attention import Attention
 from executors.native.kernels.blocked import Blocked
 from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.nest import Nest
+from executors.native.kernels.transposing import Transposing
 from executors.native.kernels.winograd import SPOILED
 from executors.native.scalars import Buffer, Scalar, index, loads
 from executors.native.statements import (
@@ -46,6 +47,7 @@ def fuse(block: Block, kept: set[Buffer]) -> None:
         _join_nests,
         _finish_kernels,
         _join_attention,
+        _tile_transposes,
         _add_variants,
     ]
     for inner in [block, *(inner for statement in walk(block) for inner in statement.blocks())]:
@@ -206,6 +208,10 @@ def _join_attention(block: Block, uses: Uses) -> Block:
             writers.clear()
         result.append(statement)
     return [statement for statement in result if statement is not None]
+
+
+def _tile_transposes(block: Block, uses: Uses) -> Block:
+    return [(isinstance(each, Nest) and Transposing.of(each)) or each for each in block]
 
 
 def _add_variants(block: Block, uses: Uses) -> Block:
