@@ -60,6 +60,10 @@ class Region:
         self._clear = lambda: clear(shelf.ctypes.data, blocks)
         weakref.finalize(self, self._clear).atexit = False
 
+    @property
+    def idle_bytes(self) -> int:
+        return int(self._shelf[Shelf.HELD])
+
     def close(self) -> None:
         """Frees the scratch memory that no run is using."""
         self._clear()
@@ -86,7 +90,8 @@ class Region:
         self._idle.append(context)
         return result  # type: ignore[return-value]
 
-    async def run(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
+    async def run(self, arrays: tuple[Any, ...], yields: bool = False) -> tuple[Array, ...] | None:
+        """With `yields`, the loop turns once even if the work is done in place."""
         loop = asyncio.get_running_loop()
         box = mailbox(loop)
         try:
@@ -102,10 +107,13 @@ class Region:
             except asyncio.CancelledError:
                 await _stop(loop, box, context)
                 raise
-            result = context.collect(None)
+            result, yields = context.collect(None), False
+        if type(result) is not int:
+            self._idle.append(context)
+        if yields:
+            await asyncio.sleep(0)
         if type(result) is int:
             raise self._error(context, result)
-        self._idle.append(context)
         return result  # type: ignore[return-value]
 
     def profile(self, arrays: tuple[Any, ...], runs: int = 1) -> list[tuple[Site, float]]:

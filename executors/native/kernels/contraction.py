@@ -132,7 +132,8 @@ class Contraction(Blocked):
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
-        multiply = tile.function(f.module, self._tap_count, zeros if typical(self.depth) >= 32 else None)
+        multiply = tile.function(f.module, has_taps=bool(self.taps))
+        taps = (self._tap_count, f.symbol(zeros) if zeros else f.const(0, PTR)) if self.taps else ()
         height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
         axes = (*self.batch, (block, self.row_blocks), (group, self.groups), (panel, self.panels))
@@ -151,16 +152,7 @@ class Contraction(Blocked):
                     place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
                     panels_here = self._panel(code, at, at[group], index, stale)
                     steps = code.dim(dims.ceildiv(self.depth, tile.group))
-                    f.call(
-                        multiply,
-                        table,
-                        rows,
-                        self._tap_count,
-                        steps,
-                        *panels_here,
-                        place,
-                        together * tile.columns,
-                    )
+                    f.call(multiply, table, rows, steps, *panels_here, place, together * tile.columns, *taps)
                 start, offset = first * tile.columns, at[group] * columns
                 flat = code.dim(dense_offset(self.batch), at) * height + row
                 span = offset + start, offset + columns.min(stop * tile.columns)

@@ -10,7 +10,7 @@ from attrs import Factory, define
 
 from executors.native.kernels.arithmetic import DIVISIONS, KINDS, apply, weight
 from executors.native.kernels.step import Bindings, Code
-from executors.native.llvm.values import F32, I32, I64, U64, Operand, Reg
+from executors.native.llvm.values import F32, I32, I64, U64, Kind, Operand, Reg
 from executors.native.scalars import Buffer, Scalar, coefficient, parts
 from executors.native.statements import Axes, Store
 from graph import dims
@@ -89,7 +89,7 @@ class Point:
         """Where the first lane lies and the step to the next, or a vector of addresses and None."""
         moves = [self.value(arg) * self.dim(stride) for arg, stride in zip(x.args, x.data[2], strict=True)]
         step = 0 if self.axis is None or self.lanes == 1 else coefficient(x.offset, self.axis)
-        if step not in (0, 1, -1, 2) or any(move.lanes > 1 for move in moves):
+        if any(move.lanes > 1 for move in moves):
             step = None
         address = self.code.pointer(x.buffer)
         for offset in sorted(
@@ -110,19 +110,36 @@ class Point:
         if step == 2 and self.mask is None:
             low, high = (f.load(address.at(start, kind), kind, lanes, pure=pure) for start in (0, lanes - 1))
             return low.shuffle([2 * k + (2 * k >= lanes) for k in range(lanes)], high)
-        if step == 2:
-            address = address.at(f.vector(range(0, 2 * lanes, 2), I64), kind)
-        return f.load(address, kind, lanes, self.mask, pure=pure)
+        if step is None or step == 1:
+            return f.load(address, kind, lanes, self.mask, pure=pure)
+        if self._gathers:
+            return f.load(self._spread(address, step, kind), kind, lanes, self.mask, pure=pure)
+        result = f.const(0, kind, lanes)
+        for lane in range(lanes):
+            result = result.with_lane(lane, f.load(address.at(self.dim(step * lane), kind), kind, pure=pure))
+        return result
+
+    @property
+    def _gathers(self) -> bool:
+        """Whether a fixed stride needs a vector of addresses. Lane by lane is otherwise faster."""
+        return self.mask is not None or self.code.f.target.has("avx512bw")
+
+    def _spread(self, address: Reg, step: Dim, kind: Kind) -> Reg:
+        return address.at(self.code.f.vector(range(self.lanes), I64) * self.dim(step), kind)
 
     def store(self, target: Scalar, value: Reg) -> None:
-        f = self.code.f
+        f, value = self.code.f, value.splat(self.lanes)
         address, step = self._address(target)
-        if isinstance(step, int) and step != 1 and self.lanes > 1:
-            address = address.at(f.vector([k * step for k in range(self.lanes)], I64), value.kind)
-        if self.count is None or address.lanes > 1 or f.target.has("avx512bw"):
-            f.store(address, value.splat(self.lanes), self.mask)
+        if self.lanes > 1 and step is not None and step != 1:
+            if self._gathers:
+                f.store(self._spread(address, step, value.kind), value, self.mask)
+                return
+            for lane in range(self.lanes):
+                f.store(address.at(self.dim(step * lane), value.kind), value.lane(lane))
+        elif self.count is None or address.lanes > 1 or f.target.has("avx512bw"):
+            f.store(address, value, self.mask)
         else:
-            _store_first(address, value.splat(self.lanes), self.count)
+            _store_first(address, value, self.count)
 
 
 def _store_first(address: Reg, value: Reg, count: Reg) -> None:

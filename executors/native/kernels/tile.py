@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 
 from executors.native.kernels.arithmetic import KINDS
 from executors.native.llvm.function import Cell, Function, Module
-from executors.native.llvm.values import F16, F32, I8, I16, I32, I64, PTR, U16, U32, Kind, Reg
+from executors.native.llvm.values import BIT, F16, F32, I8, I16, I32, I64, PTR, U16, U32, Kind, Reg
 from executors.native.scalars import typical
 from executors.native.target import Target
 from graph.dims import Dim
@@ -122,14 +122,12 @@ class Tile:
             return f.effect(f'call {total.type} asm sideeffect "", "=v,0"({total})', I32, self.lanes)
         return left.intrinsic("fmuladd", right, total) if total.kind.is_float else total + left * right
 
-    def function(self, module: Module, taps: int, padding: str | None) -> str:
-        """`(table, rows, taps, steps, panel, next panel, sums, stride of the sums)`, for any number of rows.
+    def function(self, module: Module, *, has_taps: bool) -> str:
+        """`(table, rows, steps, panel, next panel, sums, stride of the sums)`, for any number of rows.
 
-        A tap is skipped where every row of a tile reads the constant named `padding`.
+        One with taps also takes their number and an address of zeros. It skips a tap where every row reads that.
         """
-        return module.shared(
-            (self, taps > 1, padding), partial(_Panel(self, taps > 1, padding).write, module)
-        )
+        return module.shared((self, has_taps), partial(_Panel(self, has_taps).write, module))
 
 
 def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> Tile:
@@ -155,12 +153,11 @@ def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> T
 class _Panel:
     tile: Tile
     has_taps: bool
-    padding: str | None
 
     def write(self, module: Module) -> Function:
-        f = Function(module, [PTR, I64, I64, I64, PTR, PTR, PTR, I64])
-        table, rows, taps, steps, panel, following, sums, stride = f.args
-        taps = taps if self.has_taps else f.const(1)
+        f = Function(module, [PTR, I64, I64, PTR, PTR, PTR, I64, *([I64, PTR] if self.has_taps else [])])
+        table, rows, steps, panel, following, sums, stride = f.args[:7]
+        taps = f.args[7] if self.has_taps else f.const(1)
         tile = self.tile
         # Rows are spread evenly over the tiles, and each tile fetches its share of the next panel.
         tiles = (rows + (tile.rows - 1)) // tile.rows
@@ -203,9 +200,9 @@ class _Panel:
         with f.range(0, taps) as tap:
             lines = [f.load(table.at(taps * r + tap, PTR), PTR) for r in range(rows)]
             weights, whole = panel.at(tap * steps * tile.step_bytes), steps & -UNROLL
-            needed = f.const(self.padding is None, KINDS[np.dtype(bool)])
-            for line in lines if self.padding else ():
-                needed |= line.ne(f.symbol(self.padding or ""))
+            needed = f.const(not self.has_taps, BIT)
+            for line in lines if self.has_taps else ():
+                needed |= line.ne(f.args[8])
             with f.when(needed):
                 with f.range(0, whole, UNROLL) as index:
                     for offset in range(UNROLL):

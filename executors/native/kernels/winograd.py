@@ -157,16 +157,8 @@ class Winograd(Blocked):
                     panel = code.pointer(self.packed).at((index * points + point) * size)
                     place = sums.at(point * sums_plane + (index - start) * tile.columns, F32)
                     rows = table.at(point * block, PTR), count
-                    f.call(
-                        tile.function(f.module, 1, None),
-                        *rows,
-                        1,
-                        self.depth,
-                        panel,
-                        panel.at(size),
-                        place,
-                        stride,
-                    )
+                    multiply = tile.function(f.module, has_taps=False)
+                    f.call(multiply, *rows, self.depth, panel, panel.at(size), place, stride)
                 span = start * tile.columns, (limit * tile.columns).min(self.columns)
                 with traverse(code, self._patches, patch, stop) as (at, flat):
                     self._finish_patch(

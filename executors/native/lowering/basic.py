@@ -120,6 +120,15 @@ def concat(lw: Lowering, node: Node, *operands: Tensor, axis: int) -> Tensor:
     return result
 
 
+@lowers("append")
+def append(lw: Lowering, node: Node, store: Tensor, *parts: Tensor, axis: int, start: Dim) -> Tensor:
+    shape = shape_of(node.outputs[0])
+    for x in parts:
+        lw.write(store.window({axis: start}, (*shape[:axis], x.shape[axis], *shape[axis + 1 :])), x)
+        start += x.shape[axis]
+    return store.window({}, shape)
+
+
 def _source_position(position: Dim, size: Dim, mode: str) -> Dim:
     if mode == "edge":
         return dims.minimum(dims.maximum(position, 0), size - 1)

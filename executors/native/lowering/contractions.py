@@ -271,7 +271,7 @@ def _filterings(window: Sequence[int], size: int) -> list[Filtering] | None:
     """More points save more products, but add to the rounding error and to the size of the weights."""
     long = [taps for taps in window if taps > 1]
     if len(long) == 1:
-        points = {3: 6, 4: 6, 5: 8, 6: 8, 7: 8}
+        points = {2: 6, 3: 6, 4: 6, 5: 8, 6: 8, 7: 8}
     else:
         points = {3: 6, 5: 6} if size <= MAX_WINOGRAD_MATRIX else {3: 4}
     if len(long) not in (1, 2) or not set(long) <= set(points):
