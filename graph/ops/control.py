@@ -68,7 +68,7 @@ def while_(b: Tracer, *operands: Var, condition: Graph, body: Graph, captures: i
         state = b.inline(body, [*state, *captured], _label(b, "body"))
         return [test(state), *state]
 
-    return trace_loop(b, b.tensor_of(dims.INT64_MAX), test(initial), initial, step)
+    return trace_loop(b, b.tensor_of(dims.INT64_MAX), test(initial), initial, step, rows=())
 
 
 @composite("Loop")
@@ -83,7 +83,8 @@ def loop(
         return [always if go is None else _flag(b, more), *results]
 
     trips = b.tensor_of(dims.INT64_MAX) if limit is None else _single(b, limit, "trip count").astype(INT64)
-    return trace_loop(b, trips, always if go is None else _flag(b, go), initial, step)
+    rows = [value.type for value in body.outputs[1 + len(initial) :]]
+    return trace_loop(b, trips, always if go is None else _flag(b, go), initial, step, rows)
 
 
 @composite("Scan")
@@ -113,7 +114,8 @@ def scan(
         arguments = [*state, *(row(x, i) for x in inputs)]
         return [b.constant(True), *b.inline(body, [*arguments, *captured], _label(b, "body"))]
 
-    results = trace_loop(b, b.tensor_of(length), b.constant(True), initial, step)
+    rows = [value.type for value in body.outputs[len(initial) :]]
+    results = trace_loop(b, b.tensor_of(length), b.constant(True), initial, step, rows)
     final, outputs = results[: len(initial)], results[len(initial) :]
     for k, y in enumerate(outputs):
         if isinstance(y.type, UnknownType):

@@ -91,10 +91,15 @@ def _with_sizes(type_: Type, sizes: dict[Symbol, Dim]) -> Type:
     return TensorType(type_.dtype, [dims.substitute(size, sizes) for size in type_.shape])
 
 
-def trace_loop(b: Tracer, limit: Var, go: Var, initial: Sequence[Var], body: Body) -> list[Var]:
-    """`limit` is an int64 scalar, and `go` and the body's first result are boolean scalars."""
+def trace_loop(
+    b: Tracer, limit: Var, go: Var, initial: Sequence[Var], body: Body, rows: Sequence[Type] | None = None
+) -> list[Var]:
+    """`limit` is an int64 scalar, and `go` and the body's first result are boolean scalars.
+
+    `rows` are the declared types of the scanned values, for an eager loop whose unrun body would fail.
+    """
     if b.draw is not None:
-        return _run_loop(b, limit, go, initial, body)
+        return _run_loop(b, limit, go, initial, body, rows)
     types = [_with_sizes(var.type, {}) for var in initial]
     varying: list[Symbol] = []
 
@@ -141,7 +146,9 @@ def trace_loop(b: Tracer, limit: Var, go: Var, initial: Sequence[Var], body: Bod
     return b.emit(LOOP, operands, {"body": scope.close("body", captures), "carried": len(types)}, results)
 
 
-def _run_loop(b: Tracer, limit: Var, go: Var, carried: Sequence[Var], body: Body) -> list[Var]:
+def _run_loop(
+    b: Tracer, limit: Var, go: Var, carried: Sequence[Var], body: Body, declared: Sequence[Type] | None
+) -> list[Var]:
     rows: list[Sequence[Var]] = []
     for i in count():
         if i >= limit.known or not go.known:
@@ -156,9 +163,15 @@ def _run_loop(b: Tracer, limit: Var, go: Var, carried: Sequence[Var], body: Body
         ]
     # With no trips, only tracing the body tells the shapes of what it would have scanned.
     draw, b.draw = b.draw, None
-    with b.nested():
-        types = [var.type for var in trace_loop(b, limit, go, carried, body)[len(carried) :]]
-    b.draw = draw
+    try:
+        with b.nested():
+            types = [var.type for var in trace_loop(b, limit, go, carried, body)[len(carried) :]]
+    except ShapeError:
+        if declared is None:
+            raise
+        types = [TensorType(t.dtype, (0, *t.shape)) if isinstance(t, TensorType) else t for t in declared]
+    finally:
+        b.draw = draw
     return [*carried, *(b.constant(empty_stack(type_)) for type_ in types)]
 
 
