@@ -76,8 +76,8 @@ class Archive:
         return pickle.loads(views[0], buffers=views[1:])
 
     def _checksum(self, start: int, end: int) -> int:
-        """Leaves a very large array unmapped, since it may be a table of which runs read little."""
-        release = end - start > 2 * CHUNK and hasattr(mmap, "MADV_DONTNEED")
+        """Leaves an array unmapped, since it may be a table or a kernel variant of which runs read little."""
+        release = end - start > 1 << 16 and hasattr(mmap, "MADV_DONTNEED")
         checksum = 0
         for offset in range(start, end, CHUNK):
             stop = min(offset + CHUNK, end)

@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from graph import dims
 from graph.dims import Symbol
 from graph.ir import Graph, Node, Result
+from graph.python import python_ops
 from graph.types import TensorType
 
 NATIVE, HOST = "native", "host"
 
 # Work that is worth overlapping with other tasks, and whose readers fuse into it.
-HEAVY = frozenset({"matmul", "matmul_integer", "conv", "pool", "case", "loop"})
+HEAVY = frozenset({"matmul", "matmul_integer", "matmul_coded", "conv", "pool", "case", "loop"})
 # On the host these cost the same at every size.
 FREE = frozenset({"sizes", "bind", "reshape"})
 # A region of fewer nodes than this, each free or with few elements, is not worth compiling.
@@ -28,14 +29,22 @@ FEW_ELEMENTS = 256
 
 
 def predecessors(graph: Graph) -> list[list[int]]:
-    """For each node, those whose values or symbols it needs."""
+    """For each node, those whose values or symbols it needs, and the member before it in each group.
+
+    Control flow is a member of the parallel groups of its contents.
+    """
     position = {node: k for k, node in enumerate(graph.nodes)}
     binder: dict[Symbol, int] = {symbol: k for node, k in position.items() for symbol in node.binds}
     found = []
-    for node in graph.nodes:
+    latest: dict[str, int] = {}
+    for k, node in enumerate(graph.nodes):
         needed = {position[value.node] for value in node.inputs if isinstance(value, Result)}
         if binder:
             needed.update(binder[symbol] for symbol in node.free_symbols if symbol in binder)
+        for group in {call.group for call in python_ops([node]) if call.group is not None}:
+            if group in latest:
+                needed.add(latest[group])
+            latest[group] = k
         found.append(sorted(needed))
     return found
 

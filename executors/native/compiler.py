@@ -50,4 +50,5 @@ def compile_graph(graph: Graph, target: Target, progress: Progress | None = None
         symbols={word: key for key, word in words if isinstance(key, Symbol)},
         sites=tuple(plan.sites),
         slots=tuple(map(tuple, region.memory.sizes)),
+        leases=tuple(region.memory.leases),
     )

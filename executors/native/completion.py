@@ -33,16 +33,16 @@ class Mailbox:
         if address in self.pending and self.pending[address][0](None):
             self._forget(address)
 
-    def _forget(self, address: int) -> asyncio.Future[None]:
+    def _forget(self, address: int) -> asyncio.Future[None] | None:
         del self.pending[address]
-        return self._waiters.pop(address)
+        return self._waiters.pop(address, None)
 
     def _finished(self) -> list[asyncio.Future[None]]:
         try:
             addresses = memoryview(os.read(self._reader, 4096)).cast("q")
         except BlockingIOError:
             return []
-        return [self._forget(address) for address in addresses]
+        return [future for future in map(self._forget, addresses) if future is not None]
 
     def _deliver(self) -> None:
         for future in self._finished():

@@ -52,9 +52,8 @@ class Driver:
     memory: MemoryPlan
 
     def step(self, statement: Statement) -> tuple[Step, Code]:
-        step = Step(
-            self.module, self.plan, statement.origin, statement.label if isinstance(statement, Kernel) else ""
-        )
+        label = statement.label if isinstance(statement, Kernel) else ""
+        step = Step(self.module, self.plan, statement.origin, label, statement.nodes)
         return step, step.function()
 
     def call(self, frame: Words, step: Step, code: Code, result: bool = False) -> Reg:

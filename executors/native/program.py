@@ -25,6 +25,7 @@ class Site:
     counters: tuple[Symbol, ...] = ()  # of the loops around it, outermost first
     on_entry: bool = False
     kernel: str = ""
+    work: tuple[tuple[Origin, Dim], ...] = ()  # the nodes that a kernel computes, with their FLOPs
 
     def error(self, sizes: Mapping[Symbol, int], details: tuple[int, int]) -> Exception:
         if isinstance(self.problem, str):
@@ -36,6 +37,17 @@ class Site:
         if self.counters:
             problem += f" (iteration {', '.join(str(sizes[counter]) for counter in self.counters)})"
         return (SizeMismatchError if self.on_entry else NodeError)(f"{self.origin}: {problem}")
+
+
+@frozen
+class Lease:
+    """A buffer's turn in a block of scratch memory, from one statement of the region to another."""
+
+    block: int
+    first: int
+    last: int
+    size: Dim  # in bytes
+    origin: Origin
 
 
 @frozen(eq=False, repr=False)
@@ -51,6 +63,7 @@ class Program:
     symbols: Mapping[int, Symbol]
     sites: tuple[Site, ...]  # a status of n means sites[n - 1]
     slots: tuple[tuple[Dim, ...], ...]
+    leases: tuple[Lease, ...] = ()
 
     @property
     def kernels(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -14,7 +15,8 @@ from executors.native.completion import Mailbox, mailbox
 from executors.native.llvm.jit import link
 from executors.native.pool import cores, runtime, words
 from executors.native.program import Program, Site
-from executors.native.runtime.layout import Frame, Shelf
+from executors.native.runtime.layout import Frame, Mode, Shelf
+from graph.dims import Symbol
 from graph.types import Array
 
 MAX_IDLE_FRAMES = 256
@@ -59,6 +61,7 @@ class Region:
         clear, shelf, blocks = self._runtime.clear_shelf, self._shelf, program.blocks
         self._clear = lambda: clear(shelf.ctypes.data, blocks)
         weakref.finalize(self, self._clear).atexit = False
+        _regions.add(self)
 
     @property
     def idle_bytes(self) -> int:
@@ -72,12 +75,14 @@ class Region:
     def _context(self) -> _Context:
         return _Context(self._template, self._runtime.bind)
 
+    def _sizes(self, context: _Context) -> dict[Symbol, int]:
+        return {symbol: context.words[word] for word, symbol in self.program.symbols.items()}
+
     def _error(self, context: _Context, status: int) -> BaseException:
         if status < 0:
             return asyncio.CancelledError()
-        sizes = {symbol: context.words[word] for word, symbol in self.program.symbols.items()}
         details = context.words[Frame.DETAIL], context.words[Frame.DETAIL + 1]
-        return self.program.sites[status - 1].error(sizes, details)
+        return self.program.sites[status - 1].error(self._sizes(context), details)
 
     def run_sync(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
         try:
@@ -99,13 +104,23 @@ class Region:
         except IndexError:
             context = self._context()
         context.words[Frame.PIPE] = box.writer
-        result: tuple[Array, ...] | int | None = context.begin(arrays)
+        try:
+            result: tuple[Array, ...] | int | None = context.begin(arrays)
+        except BaseException:  # Ctrl-C surfaces as the call returns, and a worker may have the frame by then
+            if context.words[Frame.MODE] == Mode.POSTED:
+                box.pending[context.address] = context.cancel, (self, context, arrays)
+                box.withdraw(context.address)
+            raise
         if result == 0:
             box.pending[context.address] = context.cancel, (self, context, arrays)
             try:
                 await box.wait(loop, context.address)
             except asyncio.CancelledError:
                 await _stop(loop, box, context)
+                raise
+            except GeneratorExit:  # the loop was closed under the task
+                if context.address not in box.pending:
+                    context.collect(None)
                 raise
             result, yields = context.collect(None), False
         if type(result) is not int:
@@ -118,13 +133,36 @@ class Region:
 
     def profile(self, arrays: tuple[Any, ...], runs: int = 1) -> list[tuple[Site, float]]:
         """The mean seconds that each kernel takes in a run."""
-        context, nanoseconds = self._context(), np.zeros(len(self.program.sites) + 1, np.int64)
-        context.words[Frame.PROFILE] = nanoseconds.ctypes.data
-        for _ in range(runs):
-            if type(result := context.call(arrays)) is int:
-                raise self._error(context, result)
-        timed = zip(self.program.sites, nanoseconds[1:].tolist(), strict=True)
+        nanoseconds = np.sum([self.measure(arrays)[1][:, 0] for _ in range(runs)], 0)
+        timed = zip(self.program.sites, nanoseconds.tolist(), strict=True)
         return [(site, total / runs / 1e9) for site, total in timed if site.kernel]
+
+    def measure(self, arrays: tuple[Any, ...]) -> tuple[tuple[Array, ...] | None, Array, dict[Symbol, int]]:
+        """As `run_sync`, with each site's nanoseconds and launches, and the last value of each symbol."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._context()
+        counts = np.zeros((len(self.program.sites) + 1, 2), np.int64)
+        context.words[Frame.PROFILE] = counts.ctypes.data
+        if type(result := context.call(arrays)) is int:
+            raise self._error(context, result)
+        context.words[Frame.PROFILE] = 0
+        sizes = self._sizes(context)
+        self._idle.append(context)
+        return result, counts[1:], sizes
+
+
+_regions: weakref.WeakSet[Region] = weakref.WeakSet()
+
+
+def _unlock_shelves() -> None:
+    """The thread that held a lock does not exist in a forked child."""
+    for region in _regions:
+        region._shelf[Shelf.LOCK] = 0
+
+
+os.register_at_fork(after_in_child=_unlock_shelves)
 
 
 async def _stop(loop: asyncio.AbstractEventLoop, box: Mailbox, context: _Context) -> None:

@@ -10,7 +10,7 @@ from attrs import Factory, define, evolve, field, frozen
 from executors.native.scalars import Buffer, Scalar, can_merge, loads, positions, substitution
 from graph import dims
 from graph.dims import Dim, Shape, Symbol
-from graph.ir import Check, Origin
+from graph.ir import Check, Node, Origin
 
 if TYPE_CHECKING:
     from executors.native.kernels.step import Code
@@ -88,6 +88,7 @@ class Stage:
 @define(eq=False)
 class Statement:
     origin: Origin = field(factory=Origin, kw_only=True)
+    nodes: tuple[Node, ...] = field(default=(), kw_only=True)  # all that it computes, for profiles
 
     def sources(self) -> Iterable[Scalar]:
         """The expressions that it evaluates."""

@@ -180,6 +180,13 @@ def matmul_n_bits(
     elif points.dtype == UINT8:
         points = _unpacked(b, points.reshape((N, points.size // N)), blocks, bits)
     scales, points = scales.widened().reshape((N, blocks)), points.reshape((N, blocks))
+    known = all(var.known is not None for var in (codes, scales, points)) and np.isfinite(scales.known).all()
+    if known and x.rank > 1 and N * K and K % block_size == 0 and block_size * bits % 32 == 0:
+        parts = (
+            var.reshape((N, blocks, var.size // (N * blocks))).transpose((1, 2, 0))
+            for var in (codes, scales, points.astype(scales.dtype))
+        )
+        return plus(b.op.matmul_coded(x.widened(), *parts, bits=bits).astype(x.dtype), bias)
     weights = take(b.op.DequantizeLinear(codes, scales, points, axis=1, block_size=block_size), 1, 0, K)
     return plus((x.widened() @ weights.transpose((1, 0))).astype(x.dtype), bias)
 

@@ -41,6 +41,22 @@ def matmul_integer(x: Array, y: Array) -> Array:
     return np.asarray(x.astype(FLOAT64) @ y.astype(FLOAT64)).astype(np.int64).astype(INT32)
 
 
+def matmul_coded_type(b: Tracer, x: Var, codes: Var, scales: Var, points: Var, *, bits: int) -> TensorType:
+    blocks, block, columns = codes.shape
+    b.same(x.shape[-1], blocks * block, "cannot contract {} with {}")
+    return TensorType(shared_dtype(x, scales, points), (*x.shape[:-1], columns))
+
+
+@primitive("matmul_coded", matmul_coded_type)
+def matmul_coded(x: Array, codes: Array, scales: Array, points: Array, *, bits: int) -> Array:
+    """A float32 `x` of two axes or more, times constant weights that stay quantised.
+
+    `codes` is uint8 [blocks, block, columns], of 2, 4 or 8 `bits`, and a block fills whole 32-bit words.
+    `scales` and `points` are finite, and [blocks, 1, columns].
+    """
+    return np.asarray(x @ ((codes - points) * scales).reshape(-1, codes.shape[-1]))
+
+
 def _window_shape(
     b: Tracer, x: Var, window: Shape, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
 ) -> Shape:

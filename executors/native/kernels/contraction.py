@@ -15,9 +15,10 @@ from attrs import define
 from executors.native.kernels.arithmetic import KINDS
 from executors.native.kernels.blocked import Blocked
 from executors.native.kernels.loops import Point, nested, transposed, traverse, unflatten
+from executors.native.kernels.panel import multiplier, widener
 from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import Tile
-from executors.native.llvm.values import BIT, I32, PTR, U64, Reg
+from executors.native.llvm.values import BIT, F32, I32, PTR, U64, Operand, Reg
 from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbol, coefficient, load, typical
 from executors.native.statements import Axes, dense_offset, volume
 from graph import dims
@@ -85,7 +86,7 @@ class Contraction(Blocked):
         return [self.left, self.right if self.packed is None else load(self.packed, 0)]
 
     def finish(self) -> None:
-        if self.packed is None:
+        if self.packed is None or self.tile != self.tile.widened:
             panels = self.panels if self.blocking else 1
             shape = THREADS, panels, self._tap_count, self.depth, self.tile.columns
             self.scratch = Buffer(self.tile.dtype, shape)
@@ -132,7 +133,6 @@ class Contraction(Blocked):
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
-        multiply = tile.function(f.module, has_taps=bool(self.taps))
         taps = (self._tap_count, f.symbol(zeros) if zeros else f.const(0, PTR)) if self.taps else ()
         height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
@@ -151,8 +151,7 @@ class Contraction(Blocked):
                 with f.range(first, stop) as index:
                     place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
                     panels_here = self._panel(code, at, at[group], index, stale)
-                    steps = code.dim(dims.ceildiv(self.depth, tile.group))
-                    f.call(multiply, table, rows, steps, *panels_here, place, together * tile.columns, *taps)
+                    self._multiply(code, table, rows, *panels_here, (place, together * tile.columns, *taps))
                 start, offset = first * tile.columns, at[group] * columns
                 flat = code.dim(dense_offset(self.batch), at) * height + row
                 span = offset + start, offset + columns.min(stop * tile.columns)
@@ -162,10 +161,40 @@ class Contraction(Blocked):
     def _aligned_to(self) -> int:
         return math.gcd(self.tile.columns, *(scale for _, scale in dims.terms_of(self.columns)))
 
+    def _multiply(
+        self, code: Code, table: Reg, rows: Reg, panel: Reg, following: Reg, rest: Sequence[Operand]
+    ) -> None:
+        """Narrow weights are widened in registers for a few rows, and once into scratch memory for many."""
+        f, tile = code.f, self.tile
+        steps = code.dim(dims.ceildiv(self.depth, tile.group))
+
+        def run(tile: Tile, panel: Reg) -> None:
+            f.call(
+                multiplier(f.module, tile, has_taps=bool(self.taps)),
+                table,
+                rows,
+                steps,
+                panel,
+                following,
+                *rest,
+            )
+
+        def widen_first() -> None:
+            assert self.scratch is not None
+            total = steps * self._tap_count
+            place = code.pointer(self.scratch).at(code.dim(THREAD) * total * tile.columns, F32)
+            f.call(widener(f.module, tile), panel, total, place)
+            run(tile.widened, place)
+
+        few = rows <= (tile.direct.rows if tile.block else 6 * tile.rows)
+        f.either(
+            f.const(1, BIT) if tile == tile.widened else few, lambda: run(tile.direct, panel), widen_first
+        )
+
     def _panel(self, code: Code, at: Bindings, group: Reg, index: Reg, stale: Reg | None) -> tuple[Reg, Reg]:
         """The address of a panel, and of the one to prefetch."""
         tile = self.tile
-        size = code.dim(dims.ceildiv(self.depth, tile.group)) * (self._tap_count * tile.step_bytes)
+        size = code.dim(tile.bytes_for(dims.ceildiv(self.depth, tile.group) * self._tap_count))
         if self.packed is not None:
             panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
             return panel, panel.at(size)

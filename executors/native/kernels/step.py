@@ -21,8 +21,9 @@ from executors.native.runtime.layout import Frame, Workspace
 from executors.native.runtime.words import Words
 from executors.native.scalars import THREADS, Buffer
 from graph import dims
+from graph.analysis.costs import flops
 from graph.dims import INT64_MAX, INT64_MIN, MAX_SIZE, Atom, Call, Dim, Shape, Symbol
-from graph.ir import Check, Origin
+from graph.ir import Check, Node, Origin
 
 I128 = Kind("i128", 128, signed=True)
 OUT_OF_MEMORY = "there is not enough memory for a tensor of {} bytes or more"
@@ -41,17 +42,28 @@ class FramePlan:
     def word(self, key: object) -> int:
         return Frame.THREADS if key is THREADS else self.words.setdefault(key, Frame.END + len(self.words))
 
-    def site(self, origin: Origin, problem: str | Check, *, on_entry: bool = False, kernel: str = "") -> int:
-        self.sites.append(Site(origin, problem, self.counters, on_entry, kernel))
+    def site(
+        self,
+        origin: Origin,
+        problem: str | Check,
+        *,
+        on_entry: bool = False,
+        kernel: str = "",
+        nodes: Sequence[Node] = (),
+    ) -> int:
+        work = tuple((node.origin, flops(node)) for node in dict.fromkeys(nodes))
+        self.sites.append(Site(origin, problem, self.counters, on_entry, kernel, work))
         return len(self.sites)
 
 
 class Step:
     """The table that the functions of one statement share. Its first entry is the statement's own site."""
 
-    def __init__(self, module: Module, plan: FramePlan, origin: Origin, kernel: str = "") -> None:
+    def __init__(
+        self, module: Module, plan: FramePlan, origin: Origin, kernel: str = "", nodes: Sequence[Node] = ()
+    ) -> None:
         self.module, self.plan = module, plan
-        self.table = [plan.site(origin, OUT_OF_MEMORY, kernel=kernel)]
+        self.table = [plan.site(origin, OUT_OF_MEMORY, kernel=kernel, nodes=nodes)]
         self.positions: dict[object, int] = {}
 
     def function(self, *extra: Kind) -> Code:

@@ -7,22 +7,17 @@ convolution.
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 from attrs import evolve, frozen
 
 from executors.native.kernels.arithmetic import KINDS
-from executors.native.llvm.function import Cell, Function, Module
-from executors.native.llvm.values import BIT, F16, F32, I8, I16, I32, I64, PTR, U16, U32, Kind, Reg
+from executors.native.llvm.values import F16, F32, I8, I16, I32, U16, U32, Kind, Reg
 from executors.native.scalars import typical
 from executors.native.target import Target
 from graph.dims import Dim
 from graph.types import FLOAT32, Array, DType
 
-UNROLL = 4
 LINE = 64
-STREAM_AHEAD = 1536  # bytes, where each weight is used by one tile only
 MIN_NARROWED = 1 << 15  # elements; smaller weights stay in cache as they are
 
 
@@ -52,6 +47,10 @@ class Tile:
     vectors: int
     group: int  # elements of the depth in one step
     stored: Kind  # U16 stands for bfloat16
+    # With a `block`, weights are codes of `bits` bits. A block of steps is stored as a row of scales, a row of
+    # offsets, and rows of words that each hold the codes of several steps.
+    block: int = 0
+    bits: int = 0
 
     @property
     def lanes(self) -> int:
@@ -64,6 +63,28 @@ class Tile:
     @property
     def step_bytes(self) -> int:
         return self.columns * self.group * self.stored.size
+
+    def bytes_for(self, steps: Dim) -> Dim:
+        if self.block:
+            return steps // self.block * (2 + self.block * self.bits // 32) * self.columns * 4
+        return steps * self.step_bytes
+
+    @property
+    def widened(self) -> Tile:
+        """The tile for the same weights as float32, where they are stored narrower."""
+        return evolve(self, stored=F32, block=0, bits=0) if self.dtype == FLOAT32 else self
+
+    @property
+    def direct(self) -> Tile:
+        """The tile for as many rows as pay for widening narrow weights in registers."""
+        return evolve(self, rows=min(self.rows, 3)) if self.block else self
+
+    def pack_codes(self, codes: Array, scales: Array, points: Array) -> Array:
+        """From [blocks, block, columns], and two of [blocks, 1, columns]."""
+        each = 32 // self.bits
+        words = sum(codes[:, k::each].astype(np.uint32) << k * self.bits for k in range(each))
+        rows = np.concatenate([scales, -points * scales, np.asarray(words).view(FLOAT32)], 1)
+        return self.pack(rows.reshape(1, -1, rows.shape[-1]))
 
     def storing(self, weights: Array) -> Tile:
         """The tile for the narrowest type that holds these weights exactly."""
@@ -122,13 +143,6 @@ class Tile:
             return f.effect(f'call {total.type} asm sideeffect "", "=v,0"({total})', I32, self.lanes)
         return left.intrinsic("fmuladd", right, total) if total.kind.is_float else total + left * right
 
-    def function(self, module: Module, *, has_taps: bool) -> str:
-        """`(table, rows, steps, panel, next panel, sums, stride of the sums)`, for any number of rows.
-
-        One with taps also takes their number and an address of zeros. It skips a tap where every row reads that.
-        """
-        return module.shared((self, has_taps), partial(_Panel(self, has_taps).write, module))
-
 
 def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> Tile:
     """The shape that wastes least, counting both padded columns and the loads for each multiply-add."""
@@ -147,73 +161,3 @@ def choose_tile(target: Target, dtype: DType, columns: Dim, operand: DType) -> T
 
     vectors = min(range(1, target.registers // 16 + 3), key=cost)
     return Tile(target, dtype, rows(vectors), vectors, group, I8 if group > 1 else KINDS[dtype])
-
-
-@frozen
-class _Panel:
-    tile: Tile
-    has_taps: bool
-
-    def write(self, module: Module) -> Function:
-        f = Function(module, [PTR, I64, I64, PTR, PTR, PTR, I64, *([I64, PTR] if self.has_taps else [])])
-        table, rows, steps, panel, following, sums, stride = f.args[:7]
-        taps = f.args[7] if self.has_taps else f.const(1)
-        tile = self.tile
-        # Rows are spread evenly over the tiles, and each tile fetches its share of the next panel.
-        tiles = (rows + (tile.rows - 1)) // tile.rows
-        pace = (LINE - 1 + tiles).to(U32) // tiles.to(U32)
-        ahead = f.cell(tiles.eq(1).select(panel.at(STREAM_AHEAD), following))
-        short, longer = rows.to(U32) // tiles.to(U32), rows.to(U32) % tiles.to(U32)
-        row = f.cell(0)
-        with f.range(0, tiles) as index:
-            first, height = row.get(), short.to(I64) + (index < longer.to(I64)).to(I64)
-            row.set(first + height)
-            for count in range(tile.rows, 0, -1):
-                with f.when(height.eq(count)):
-                    totals = self._multiply(
-                        table.at(first * taps, PTR), count, taps, steps, panel, ahead, pace.to(I64)
-                    )
-                    for (r, v), total in totals.items():
-                        f.store(sums.at((first + r) * stride + v * tile.lanes, total.kind), total)
-        return f
-
-    def _multiply(
-        self, table: Reg, rows: int, taps: Reg, steps: Reg, panel: Reg, ahead: Cell, pace: Reg
-    ) -> dict[tuple[int, int], Reg]:
-        f, tile, kind = table.f, self.tile, KINDS[self.tile.dtype]
-        places = [(r, v) for r in range(rows) for v in range(tile.vectors)]
-        # A short tile splits its sums, to have enough independent chains for the multiply-add units.
-        copies = 4 if len(places) <= 2 else 2 if len(places) <= 6 else 1
-        cells = [{place: f.cell(f.const(0, kind, tile.lanes)) for place in places} for _ in range(copies)]
-
-        def step(lines: list[Reg], weights: Reg, index: Reg, offset: int) -> None:
-            right = [
-                tile.read(weights.at(index * tile.step_bytes).at(offset * tile.step_bytes), v)
-                for v in range(tile.vectors)
-            ]
-            for r, line in enumerate(lines):
-                left = f.load(line.at(index, kind).at(offset, kind), kind).splat(tile.lanes)
-                for v in range(tile.vectors):
-                    cell = cells[offset % copies][r, v]
-                    cell.set(tile.multiply_add(cell.get(), left, right[v]))
-
-        with f.range(0, taps) as tap:
-            lines = [f.load(table.at(taps * r + tap, PTR), PTR) for r in range(rows)]
-            weights, whole = panel.at(tap * steps * tile.step_bytes), steps & -UNROLL
-            needed = f.const(not self.has_taps, BIT)
-            for line in lines if self.has_taps else ():
-                needed |= line.ne(f.args[8])
-            with f.when(needed):
-                with f.range(0, whole, UNROLL) as index:
-                    for offset in range(UNROLL):
-                        for _ in range(
-                            (offset + 1) * tile.step_bytes // LINE - offset * tile.step_bytes // LINE
-                        ):
-                            f.prefetch(ahead.get(), 2)
-                            ahead.set(ahead.get().at(pace))
-                        step(lines, weights, index, offset)
-                with f.range(whole, steps) as index:
-                    step(lines, weights, index, 0)
-        return {
-            place: sum((copy[place].get() for copy in cells[1:]), cells[0][place].get()) for place in places
-        }

@@ -15,12 +15,13 @@ from attrs import define, frozen
 from executors.native.kernels.blocked import Blocked
 from executors.native.kernels.contraction import even_share, inside
 from executors.native.kernels.loops import nested, traverse
+from executors.native.kernels.panel import multiplier
 from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import LINE, Tile
 from executors.native.kernels.toom_cook import Filtering, separably
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import BIT, F32, I64, PTR, Reg
-from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, load
+from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, load, typical
 from executors.native.statements import Axes, dense_offset, volume
 from graph import dims
 from graph.dims import Dim, Symbol
@@ -28,6 +29,7 @@ from graph.dims import Dim, Symbol
 SPOILED = Symbol("@spoiled", 0, 1)
 IMAGE = Symbol("@image")
 BLOCK_BYTES = 128 << 10  # of transformed inputs
+CACHED_BYTES = 1 << 20
 SUMS_BYTES = 32 << 10
 
 
@@ -121,7 +123,8 @@ class Winograd(Blocked):
     @property
     def cycles(self) -> Dim:
         patches, lanes = volume(self._patches), self.tile.lanes
-        products = (patches + 4) * self.depth * self._panels * self.tile.vectors // 2
+        fetch = 4 if typical(self.packed.size) * 4 < CACHED_BYTES else 12  # in patches, to read the weights
+        products = (patches + fetch) * self.depth * self._panels * self.tile.vectors // 2
         return (
             self._points * (products + patches * (4 * (self.depth + self.columns) // lanes + 4))
             + self.epilogue_cycles
@@ -157,7 +160,7 @@ class Winograd(Blocked):
                     panel = code.pointer(self.packed).at((index * points + point) * size)
                     place = sums.at(point * sums_plane + (index - start) * tile.columns, F32)
                     rows = table.at(point * block, PTR), count
-                    multiply = tile.function(f.module, has_taps=False)
+                    multiply = multiplier(f.module, tile, has_taps=False)
                     f.call(multiply, *rows, self.depth, panel, panel.at(size), place, stride)
                 span = start * tile.columns, (limit * tile.columns).min(self.columns)
                 with traverse(code, self._patches, patch, stop) as (at, flat):

@@ -1,6 +1,7 @@
 """From IR to object code, and from object code to addresses in this process."""
 
 import ctypes.util
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -14,6 +15,7 @@ from executors.native.target import Target, host
 
 _serial = count()
 _lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @cache

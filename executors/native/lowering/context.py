@@ -13,8 +13,8 @@ from attrs import Factory, define
 from executors.native.kernels.nest import Nest
 from executors.native.lowering.sharing import stored_values
 from executors.native.lowering.tensors import Order, Tensor, axes_of, innermost
-from executors.native.scalars import Buffer, coefficient, number, parts
-from executors.native.statements import Block, Require, Stage, Statement, Store
+from executors.native.scalars import Buffer, Scalar, coefficient, number, parts
+from executors.native.statements import Block, Kernel, Require, Stage, Statement, Store
 from executors.native.target import Target
 from graph import dims
 from graph.dims import INT64_MAX, INT64_MIN, Dim, Shape, Symbol
@@ -56,6 +56,7 @@ class Lowering:
     growing: dict[Value, Buffer] = Factory(dict)  # concatenations that append to a carried value
     packed: dict[object, Buffer] = Factory(dict)
     _views: ChainMap[object, Tensor] = Factory(ChainMap)
+    _pending: dict[Scalar, tuple[Node, ...]] = Factory(dict)  # the nodes behind what is not computed yet
     _serial: Iterator[int] = Factory(count)
 
     def add(self, statement: Statement) -> None:
@@ -91,11 +92,12 @@ class Lowering:
         """Stores `x` through a view of the same shape."""
         if 0 not in place.shape:
             stage = Stage(axes_of(place.shape, place.order()), (Store(place.element, x.element),))
-            self.add(Nest([stage]))
+            self.add(Nest([stage], nodes=self._pending.get(x.element, ())))
 
     def copy(self, x: Tensor, order: Order | None = None) -> Tensor:
         result = Tensor.empty(x.dtype, x.shape, order)
-        self.add(Nest([Stage(axes_of(x.shape, order), (Store(result.element, x.element),))]))
+        stage = Stage(axes_of(x.shape, order), (Store(result.element, x.element),))
+        self.add(Nest([stage], nodes=self._pending.get(x.element, ())))
         return result
 
     def _shared_copy(self, x: Tensor, order: Order) -> Tensor:
@@ -126,15 +128,27 @@ class Lowering:
         stored = stored_values(graph) if stored is None else stored
         outer = self.origin
         for node in graph.nodes if nodes is None else nodes:
-            self.origin = node.origin
+            self.origin, start = node.origin, len(self.block)
             results = RULES[node.op](self, node, *map(self.tensor, node.inputs), **node.attributes)
             for value, x in zip(
                 node.outputs, results if isinstance(results, list) else [results], strict=True
             ):
                 self.tensors[value] = self._settle(x, value, value in stored)
+            if not node.subgraphs:
+                self._credit(node, [s for s in self.block[start:] if isinstance(s, Kernel)])
             if node.checks:
                 self.add(Require(node.checks))
         self.origin = outer
+
+    def _credit(self, node: Node, kernels: Sequence[Kernel]) -> None:
+        """Notes which kernel computes a node. One that made none waits for the kernel that reads it."""
+        behind = (self._pending.get(self.tensor(value).element, ()) for value in node.inputs)
+        inherited = tuple(dict.fromkeys(earlier for nodes in behind for earlier in nodes))
+        if not kernels:
+            self._pending.update((self.tensors[value].element, (*inherited, node)) for value in node.outputs)
+            return
+        main = next((kernel for kernel in kernels if not isinstance(kernel, Nest)), kernels[-1])
+        main.nodes += (*(n for n in inherited if not any(n in kernel.nodes for kernel in kernels)), node)
 
     def _settle(self, x: Tensor, value: Value, shared: bool) -> Tensor:
         size = len(parts([x.element]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
+from attrs import evolve
 
 from executors.native.kernels.arithmetic import COMBINERS
 from executors.native.kernels.contraction import Contraction
@@ -46,9 +47,16 @@ def _prepack(lw: Lowering, value: Value, matrices: Array, tile: Tile) -> tuple[B
 
 def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: Shape, dtype: DType) -> Tensor:
     """`x @ y`, accumulated in `dtype`. `weights` is the constant behind `y`, if that is a plain matrix."""
+    kernel = _contraction(lw, x, y, shape, dtype)
+    if isinstance(weights, Constant):
+        matrix = weights.data.reshape(1, *weights.data.shape[-2:])
+        kernel.packed, kernel.tile = _prepack(lw, weights, matrix, kernel.tile)
+    return Tensor.dense(kernel.result, shape)
+
+
+def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType) -> Contraction:
     rank, depth, columns = len(shape), x.shape[-1], shape[-1]
     x = lw.strided(x, (), x.rank - 1)
-    result = Tensor.empty(dtype, shape)
     leading = axes_of((*shape[:-1], 1))
     row, step = axis_symbol(1), axis_symbol(rank)
     left, right = x.at([*x.symbols[:-1], 0]), y.at([*y.symbols[:-2], step, axis_symbol(0)])
@@ -58,24 +66,10 @@ def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: S
     )
     rows, dropped = merge_axes(leading[shared:], [left.offset])
     tile = choose_tile(lw.target, dtype, columns, x.dtype)
-    kernel = Contraction(
-        result.element.buffer,
-        tile,
-        substitution(dropped)(left),
-        right,
-        leading[:shared],
-        rows,
-        (),
-        depth,
-        step,
-        columns,
-    )
-    if isinstance(weights, Constant):
-        kernel.packed, kernel.tile = _prepack(
-            lw, weights, weights.data.reshape(1, *weights.data.shape[-2:]), tile
-        )
+    left, batch = substitution(dropped)(left), leading[:shared]
+    kernel = Contraction(Buffer(dtype, shape), tile, left, right, batch, rows, (), depth, step, columns)
     lw.add(kernel)
-    return result
+    return kernel
 
 
 def _dot(lw: Lowering, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
@@ -116,6 +110,16 @@ def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
     else:
         result = _product(lw, x, lw.view(y), None, shape, x.dtype)
     return _converted(result, dtype)
+
+
+@lowers("matmul_coded")
+def matmul_coded(lw: Lowering, node: Node, x: Tensor, codes: Tensor, *_: Tensor, bits: int) -> Tensor:
+    shape, arrays = shape_of(node.outputs[0]), [v.data for v in node.inputs[1:] if isinstance(v, Constant)]
+    kernel = _contraction(lw, x, Tensor((x.shape[-1], shape[-1]), number(0, FLOAT32)), shape, FLOAT32)
+    kernel.tile = evolve(kernel.tile, block=arrays[0].shape[1], bits=bits)
+    data = kernel.tile.pack_codes(*arrays)
+    kernel.packed = Buffer(data.dtype, data.shape, external=True, data=data)
+    return Tensor.dense(kernel.result, shape)
 
 
 @lowers("matmul_integer")

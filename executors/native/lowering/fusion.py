@@ -83,7 +83,7 @@ def _absorb(first: Statement | None, second: Statement, uses: Uses) -> bool:
     if not isinstance(first, Nest) or not isinstance(second, Nest) or not (stages := _joined(first, second)):
         return False
     uses.subtract(_touched(first) & _touched(second))
-    first.stages = stages
+    first.stages, first.nodes = stages, first.nodes + second.nodes
     return True
 
 
@@ -111,6 +111,7 @@ def _attach_epilogues(block: Block, uses: Uses) -> Block:
             for place in sorted({waiting[b] for b in statement.reads() if b in waiting}, reverse=True):
                 producer = result[place]
                 if isinstance(producer, Blocked) and producer.attach(statement.stages[0]):
+                    producer.nodes += statement.nodes
                     result[place], statement = None, producer
                     break
         elif isinstance(statement, Blocked) and uses[statement.result] == 2:
@@ -199,6 +200,7 @@ def _join_attention(block: Block, uses: Uses) -> Block:
                     joint := Attention.of(first, middle, statement)
                 ):
                     result[writers[scores]] = result[writers[statement.left.buffer]] = None
+                    joint.nodes = first.nodes + middle.nodes + statement.nodes
                     statement = joint
                     break
         if isinstance(statement, Nest | Blocked) and len(own := statement.results()) == 1:
@@ -224,6 +226,7 @@ def _add_variants(block: Block, uses: Uses) -> Block:
             continue
         shortcut, origin = statement.shortcut, statement.origin
         shortcut.share_epilogue(statement)
+        shortcut.nodes = statement.nodes
         cheaper = dims.at_least(statement.cycles * 7, shortcut.cycles * 8)
         if cheaper == 0:
             result.append(statement)

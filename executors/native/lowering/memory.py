@@ -9,15 +9,18 @@ from itertools import count
 
 from attrs import Factory, define
 
+from executors.native.program import Lease
 from executors.native.scalars import Buffer, typical
 from executors.native.statements import Block, Kernel, Repeat, Statement
 from graph.dims import Dim
+from graph.ir import Origin
 
 
 @define
 class MemoryPlan:
     blocks: dict[Buffer, int] = Factory(dict)
     sizes: list[list[Dim]] = Factory(list)  # in bytes, of the buffers of each block
+    leases: list[Lease] = Factory(list)
     reserves: defaultdict[Statement, list[Buffer]] = Factory(lambda: defaultdict(list))
 
 
@@ -26,6 +29,7 @@ def plan_memory(block: Block, kept: set[Buffer]) -> MemoryPlan:
     plan, clock = MemoryPlan(), count()
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
+    origins: dict[Buffer, Origin] = {}
 
     def visit(statements: Block) -> set[Buffer]:
         seen: set[Buffer] = set()
@@ -36,6 +40,7 @@ def plan_memory(block: Block, kept: set[Buffer]) -> MemoryPlan:
                     if first.setdefault(buffer, now) == now and isinstance(statement, Kernel):
                         plan.reserves[statement].append(buffer)
                     last[buffer] = now
+                    origins.setdefault(buffer, statement.origin)
                     seen.add(buffer)
             inside = set[Buffer]().union(*map(visit, statement.blocks()))
             if isinstance(statement, Repeat):
@@ -66,6 +71,7 @@ def plan_memory(block: Block, kept: set[Buffer]) -> MemoryPlan:
             free.remove(chosen)
         held[chosen] = max(held[chosen], wanted)
         plan.blocks[buffer] = chosen
+        plan.leases.append(Lease(chosen, first[buffer], last[buffer], size, origins[buffer]))
         if size not in plan.sizes[chosen]:
             plan.sizes[chosen].append(size)
     return plan

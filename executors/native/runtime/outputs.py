@@ -10,7 +10,7 @@ from executors.native.llvm.values import BIT, I32, I64, PTR, Reg
 from executors.native.runtime.layout import MAX_SPARE_BYTES, ArrayObject, Frame, Pool, Spares
 from executors.native.runtime.words import Words, routine
 
-MIN_STORED = 64 << 10
+MIN_STORED = 8 << 10
 _HEADER = 64  # before the data
 _NEXT, _CLASS, _SIZE, _STORE = range(4)
 _WRITABLE_C_ARRAY = 0x501
@@ -39,15 +39,16 @@ def release_output(f: Function, capsule: Reg) -> None:
 
 @routine(PTR, I64, result=PTR)
 def take_block(f: Function, address: Reg, size: Reg) -> None:
-    """Sizes are rounded up to one of four in each power of two."""
+    """Sizes are rounded up to one of four in each power of two. A spare block may be nearly twice too large."""
     spares, place = Words(address), Words(f.reserve(8))
     shift = 61 - f.call("llvm.ctlz.i64", size - 1, f.const(1, BIT), result=I64)
     units = ((size - 1) >> shift) + 1
     kind = shift * 4 + units + (Spares.LISTS - 5)
-    known = spares.follow(kind)
-    with f.when(known.address.ne(0)):
-        spares[kind], spares[Spares.HELD] = known[_NEXT], spares[Spares.HELD] - known[_SIZE]
-        f.ret(known.address)
+    with f.range(kind, (kind + 4).min(Spares.END)) as larger:
+        known = spares.follow(larger)
+        with f.when(known.address.ne(0)):
+            spares[larger], spares[Spares.HELD] = known[_NEXT], spares[Spares.HELD] - known[_SIZE]
+            f.ret(known.address)
     with f.when(f.call("posix_memalign", place.address, 64, (units << shift) + _HEADER, result=I32).ne(0)):
         f.ret(f.const(0, PTR))
     block = place.follow(0)

@@ -146,7 +146,9 @@ def launch(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycle
         lambda: share_out(f, frame, kernel, table, items, cycles),
     )
     with f.when(profile.address.ne(0), rare=True):
-        profile.add(f.load(table, I32).to(I64), nanoseconds(f) - start.get())
+        row = f.load(table, I32).to(I64) * 2  # a site's nanoseconds, and its launches
+        profile.add(row, nanoseconds(f) - start.get())
+        profile.add(row + 1, 1)
 
 
 @routine(PTR)
@@ -238,6 +240,7 @@ def work(f: Function, address: Reg) -> None:
             rank = me - _field(claims, 2)
             rank = (rank < 0).select(rank + workers, rank)
             proceed((_field(claims, 0) < _field(claims, 1)) & (rank < _field(claims, 3)))
+            proceed(pool.watch(Pool.HEAD).eq(0))  # `post` counts on a helper as it does on any idle worker
             with f.when(board.swap_if(Board.CLAIMS, claims, claims - (1 << 16))):
                 job = board.follow(Board.FRAME), board.pointer(Board.KERNEL), board.pointer(Board.TABLE)
                 _run_share(*job, board[Board.ITEMS], _field(claims, 1) - 1, board[Board.SHARES], rank + 1)
