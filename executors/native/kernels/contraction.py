@@ -25,6 +25,7 @@ from graph import dims
 from graph.dims import Dim, Symbol
 
 BLOCK_BYTES = 160 << 10  # of the left operand in one block of rows, which should stay in the L2 cache
+MIN_BLOCK_ROWS = 72
 BLOCK_COLUMNS = 64
 MAX_TABLE = 4096
 MAX_UNROLLED_TAPS = 12
@@ -100,7 +101,11 @@ class Contraction(Blocked):
         if self.blocking:
             return self.blocking[0]
         reach = max(typical(self.depth), 1) * min(self._tap_count, 3) * self.left.dtype.itemsize
-        wanted = min(max(BLOCK_BYTES // reach, 24), 96 if self.packed else 144, MAX_TABLE // self._tap_count)
+        wanted = min(
+            max(BLOCK_BYTES // reach, MIN_BLOCK_ROWS),
+            96 if self.packed else 144,
+            MAX_TABLE // self._tap_count,
+        )
         return max(wanted // self.tile.rows, 1) * self.tile.rows
 
     @property

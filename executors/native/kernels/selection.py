@@ -39,9 +39,15 @@ def _keep(values: Reg, mask: Reg, place: Reg) -> Reg:
         )
         packed = f.call("llvm.x86.avx2.permps", values.bits(F32), order, result=F32, lanes=8)
     else:
-        data = values.to(U8) if values.kind == BIT else values
+        # LLVM aborts on some short vectors for AVX-512, so it sees only whole registers of 32 or 64 bits.
+        size = values.kind.size
+        stored, count = Kind(f"i{8 * size}", 8 * size), max(values.lanes, f.target.lanes * 4 // max(size, 4))
+        data = (values.to(U8) if values.kind == BIT else values.bits(stored)).to(I64 if size == 8 else I32)
+        picks = [min(k, values.lanes) for k in range(count)]
+        data, chosen = data.shuffle(picks), mask.shuffle(picks, mask.like(0))
         name = f"llvm.experimental.vector.compress.{data.suffix}"
-        packed = f.call(name, data, mask, data, result=data.kind, lanes=data.lanes)
+        packed = f.call(name, data, chosen, data.like(0), result=data.kind, lanes=count)
+        packed = packed.shuffle(list(range(values.lanes))).to(stored)
     f.store(place, packed)
     return bits.intrinsic("ctpop")
 
