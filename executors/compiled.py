@@ -95,8 +95,8 @@ class RegionTask(Task):
 
     @property
     def is_bare(self) -> bool:
-        """Whether the region takes and gives nothing but the task's own values."""
-        return not (self.work.passed or self.work.exports or self.work.program.draws)
+        """Whether the region takes and gives nothing but the task's own values, and a random key."""
+        return not (self.work.passed or self.work.exports)
 
     async def run(self, context: TaskContext) -> Sequence[Any]:
         arrays = [*context.inputs, *(np.array(context.sizes[symbol], INT64) for symbol in self.work.passed)]
@@ -120,6 +120,9 @@ class RegionTask(Task):
         if context.run.blocking:
             return self.region.run_sync(tuple(arrays))
         return await self.region.run(tuple(arrays))
+
+    def memory(self) -> tuple[int, int]:
+        return sum(data.nbytes for data in self.work.program.constants.values()), self.region.idle_bytes
 
     def close(self) -> None:
         self.region.close()

@@ -13,6 +13,7 @@ from executors.protocol import Linker, Piece, Planner, Subgraph, Task, TaskConte
 from graph.dims import Symbol
 from graph.errors import GuardFailure, ModelError, NodeError
 from graph.ir import Graph, Node
+from graph.python import python_ops
 from graph.registry import Composite, Primitive
 from graph.types import TensorType, Type, UnknownType, symbols_of, type_of
 
@@ -42,7 +43,7 @@ class Deferred(Work):
 
     def link(self, linker: Linker) -> Task:
         unknown = [k for k, p in enumerate(self.graph.parameters) if isinstance(p.type, UnknownType)]
-        return _DeferredTask(self.graph, unknown, linker)
+        return _DeferredTask(self.graph, unknown, linker, not python_ops(self.graph.nodes))
 
 
 def _kind(data: Any) -> object:
@@ -54,12 +55,13 @@ class _DeferredTask(Task):
     graph: Graph
     unknown: list[int]
     linker: Linker
+    may_restart: bool  # a failed guard starts it over, which must not call a Python function twice
     variants: dict[object, Subgraph] = Factory(dict)
     building: threading.Lock = Factory(threading.Lock)
 
     async def run(self, context: TaskContext) -> Sequence[Any]:
         try:
-            return await self._run(context, optimistic=True)
+            return await self._run(context, optimistic=self.may_restart)
         except GuardFailure:
             return await self._run(context, optimistic=False)
 

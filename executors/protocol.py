@@ -9,13 +9,15 @@ picklable data. Linking makes a `Task` of that, once for each network. A run awa
 from __future__ import annotations
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import copy_context
 from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 from attrs import define, evolve, frozen
 
+from executors import threads
 from graph.dims import Dim, Symbol
 from graph.ir import Check, Graph, Node, Parameter, Result, Value
 from graph.types import Type, bind, type_of
@@ -38,6 +40,15 @@ def is_tiny(values: Iterable[Any], elements: int = 0) -> bool:
             if elements > TINY_ELEMENTS:
                 return False
     return elements <= TINY_ELEMENTS
+
+
+def read_only(data: Any) -> Any:
+    """A view that cannot be written, or a list of such views."""
+    if isinstance(data, np.ndarray):
+        data = data.view()
+        data.setflags(False)
+        return data
+    return list(map(read_only, data)) if isinstance(data, list) else data
 
 
 @frozen(eq=False)
@@ -109,17 +120,38 @@ class Run:
         """Calls a function that passes over the values: in place if that is tiny, or else in a thread."""
         return function() if self.blocking or is_tiny(values, elements) else await self.offload(function)
 
-    async def offload(self, function: Callable[[], T], *, abandon: bool = False) -> T:
-        """Calls a slow function off the loop's thread. Cancellation waits for it, unless `abandon`."""
+    async def offload(
+        self,
+        function: Callable[[], T],
+        *,
+        abandon: bool = False,
+        interrupt: Callable[[], object] | None = None,
+    ) -> T:
+        """Calls a slow function off the loop's thread.
+
+        Cancellation calls `interrupt` and waits for the function to end, unless `abandon`.
+        """
         if self.blocking:
             return function()
-        future = asyncio.get_running_loop().run_in_executor(None, function)
+        job = threads.pool().submit(copy_context().run, _unless_stopped, function)
+        future = asyncio.wrap_future(job)
         if abandon:
             return await future
         try:
             return await asyncio.shield(future)
-        finally:
+        except asyncio.CancelledError:
+            if not job.cancel() and interrupt is not None:
+                interrupt()
             await outlast([future])
+            raise
+
+
+def _unless_stopped(function: Callable[[], T]) -> T:
+    """An asyncio future cannot hold StopIteration, and would never finish."""
+    try:
+        return function()
+    except StopIteration as error:
+        raise RuntimeError("the function raised StopIteration") from error
 
 
 async def outlast(futures: Collection[asyncio.Future[Any]]) -> None:
@@ -138,8 +170,8 @@ async def outlast(futures: Collection[asyncio.Future[Any]]) -> None:
 
 
 def derive_key(*parts: int) -> int:
-    """64 random-looking bits that depend only on the parts."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+    """64 random-looking bits that depend only on the parts, since hashes of integers are not salted."""
+    return hash(parts) & 0xFFFF_FFFF_FFFF_FFFF
 
 
 @define(eq=False)
@@ -171,6 +203,10 @@ class Task:
     async def run(self, context: TaskContext) -> Sequence[Any]:
         """Gives the outputs, and adds the symbols that it binds to `context.sizes`."""
         raise NotImplementedError
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes of its own weights, and of the scratch memory that it keeps between runs."""
+        return 0, 0
 
     def close(self) -> None:
         """Frees what linking and running have gathered."""
@@ -208,7 +244,8 @@ class TaskDef:
     nodes: tuple[int, ...] = ()
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()  # the tasks whose values or symbols it needs
+    after: tuple[int, ...] = ()  # the tasks that must finish first
+    priority: int | None = None
 
 
 class Subgraph(Protocol):
@@ -236,6 +273,9 @@ class Linker(Protocol):
     def threads(self) -> int | None: ...
 
     def link(self, plan: Any) -> Subgraph: ...
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """The user's function for a Python operator."""
 
     def specialize(
         self, graph: Graph, types: Sequence[Type], bound: Collection[Symbol], prefix: str, optimistic: bool

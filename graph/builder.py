@@ -14,10 +14,11 @@ from typing import Any
 from attrs import frozen
 
 from graph.dims import Dim, Symbol
-from graph.errors import ShapeError
+from graph.errors import ModelError, ShapeError
 from graph.ir import Graph
+from graph.python import PythonOp, op
 from graph.recorder import Recorder, Storage
-from graph.registry import operator
+from graph.registry import AFTER, PYTHON, operator
 from graph.scope import Scope
 from graph.tensor import Tensor, dtype_of
 from graph.types import BOOL, INT64, TensorType, Type, UnknownType, join
@@ -69,6 +70,28 @@ class GraphBuilder(Recorder):
         super().__init__(name)
         self._serial = count()
 
+    def python(
+        self,
+        function: Callable[..., Any] | PythonOp,
+        /,
+        *operands: Any,
+        outputs: int | None = None,
+        name: str = "",
+        **description: Any,
+    ) -> Any:
+        """Calls a plain or `async` function when the graph runs. `description` is as for `hybrid.op`."""
+        if isinstance(function, PythonOp) and description:
+            raise ModelError(f"{function.name} is described already, so it takes no {', '.join(description)}")
+        call = function if isinstance(function, PythonOp) else op(function, **description)
+        outputs = outputs or (len(call.signature.results) if call.signature else 1)
+        lifted = [None if item is None else self._lift(item) for item in operands]
+        results = self._record(PYTHON, lifted, {"call": call}, outputs, name)
+        return results[0] if outputs == 1 else tuple(results)
+
+    def after(self, value: Any, *earlier: Any) -> Tensor:
+        """A control edge: `value`, but only once the `earlier` values have been computed."""
+        return self._record(AFTER, [self._lift(value), *map(self._lift, _leaves(earlier))], {}, 1)[0]
+
     def cond(
         self, predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any
     ) -> Any:
@@ -87,7 +110,7 @@ class GraphBuilder(Recorder):
 
     def _branch(
         self,
-        op: str,
+        kind: str,
         selector: Any,
         functions: Sequence[Callable[..., Any]],
         operands: Sequence[Any],
@@ -118,7 +141,7 @@ class GraphBuilder(Recorder):
                 scope.outputs.append((leaf if isinstance(leaf, Tensor) else self._lift(leaf, dtype)).value)
         for scope, assigned in zip(scopes, assignments, strict=True):
             scope.outputs += [assigned.get(key, self._current(key)).value for key in storage]
-        results = iter(self._control(op, [selector], scopes, attributes, len(scopes[0].outputs)))
+        results = iter(self._control(kind, [selector], scopes, attributes, len(scopes[0].outputs)))
         return self._unpack(trees[0], storage, results)
 
     def while_loop(self, condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
@@ -241,7 +264,7 @@ class GraphBuilder(Recorder):
 
     def _control(
         self,
-        op: str,
+        kind: str,
         operands: Sequence[Tensor | None],
         scopes: Sequence[Scope],
         attributes: Callable[[Sequence[Graph]], dict[str, Any]],
@@ -252,7 +275,7 @@ class GraphBuilder(Recorder):
         captures = list(dict.fromkeys(value for scope in scopes for value in scope.captures()))
         graphs = [scope.close(f"subgraph {k}", captures, lowered=False) for k, scope in enumerate(scopes)]
         inputs = [*operands, *(Tensor(self, value) for value in captures)]
-        return self._record(operator(op), inputs, attributes(graphs) | {"captures": len(captures)}, outputs)
+        return self._record(operator(kind), inputs, attributes(graphs) | {"captures": len(captures)}, outputs)
 
 
 def _as_body(graphs: Sequence[Graph]) -> dict[str, Any]:

@@ -33,6 +33,14 @@ class SizeMismatchError(InputError, NodeError):
     """The sizes in a request do not suit one of the nodes."""
 
 
+class ClosedError(HybridError):
+    """The network or the batcher has been closed."""
+
+
+class OverloadError(HybridError):
+    """The queue of a batcher is full."""
+
+
 class GuardFailure(Exception):
     """An assumption of the plan does not hold for this run, so a more general plan must take it."""
 

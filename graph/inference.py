@@ -9,12 +9,8 @@ from attrs import Factory, define, evolve
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Parameter, Value
 from graph.tracer import Tracer
-from graph.types import TensorType, Type
+from graph.types import plain
 from graph.var import Var
-
-
-def plain(type_: Type) -> Type:
-    return evolve(type_, elements=None) if isinstance(type_, TensorType) else type_
 
 
 @define(eq=False)

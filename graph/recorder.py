@@ -17,7 +17,7 @@ from graph.dims import Dim, Symbol
 from graph.errors import ModelError, ShapeError
 from graph.inference import Inference
 from graph.ir import Constant, Graph, Node, Origin, Parameter, Result, Value
-from graph.registry import Operator, operator, operators
+from graph.registry import PYTHON, Operator, operator, operators
 from graph.scope import Scope, live_nodes
 from graph.tensor import Tensor, common_dtype, dtype_of
 from graph.types import (
@@ -199,8 +199,9 @@ class Recorder(Emitter):
         outputs: int,
         name: str = "",
     ) -> list[Tensor]:
-        self._counts[callee.name] += 1
-        name = name or f"{callee.name}_{self._counts[callee.name]}"
+        label = attributes["call"].name if callee is PYTHON else callee.name
+        self._counts[label] += 1
+        name = name or f"{label}_{self._counts[label]}"
         inputs = tuple(None if var is None else var.value for var in operands)
         node = Node(callee, inputs, attributes, Origin(callee.name, name))
         node.outputs = tuple(

@@ -58,9 +58,14 @@ class Control(Operator):
     """A lowered form of control flow: see `graph.primitives.control`."""
 
 
+class Opaque(Operator):
+    """Stays as it is, whatever is known of its operands: a Python function, or a control edge."""
+
+
 KERNEL_ERRORS = (ArithmeticError, IndexError, MemoryError, ValueError)
 CASE, LOOP = Control("case", effect=False), Control("loop", effect=False)
-_defined: dict[str, Operator] = {CASE.name: CASE, LOOP.name: LOOP}
+PYTHON, AFTER = Opaque("python", effect=True), Opaque("after", effect=False)
+_defined: dict[str, Operator] = {op.name: op for op in (CASE, LOOP, PYTHON, AFTER)}
 
 
 def _register(definition: Operator) -> None:

@@ -8,7 +8,7 @@ of unknown type.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -21,9 +21,9 @@ from graph import dims, rewrites, symbolic
 from graph.dims import MAX_SIZE, Dim, Expr, Shape, Symbol
 from graph.errors import ModelError, NeedsValue, ShapeError
 from graph.ir import Check, Constant, Graph, Node, Origin, Result, Value
-from graph.registry import KERNEL_ERRORS, Composite, Operator, Primitive, operator
+from graph.registry import AFTER, KERNEL_ERRORS, PYTHON, Composite, Operator, Primitive, operator
 from graph.scope import Scope, live_nodes
-from graph.types import INT64, Array, TensorType, Type, UnknownType, is_float, symbols_of
+from graph.types import INT64, Array, TensorType, Type, UnknownType, is_float, plain, symbols_of
 from graph.var import Emitter, Var
 
 # Folding may double the elements that it was given and add this many. Larger results are made by the run.
@@ -53,6 +53,7 @@ class Tracer(Emitter):
     optimistic: bool = False
     draw: Callable[[], int] | None = None
     rewrite: bool = True
+    without: Collection[str] = ()  # the rewrites that are turned off
     prefix: str = "?"  # of the symbols that it makes
     scope: Scope = Factory(Scope)
     origin: Origin = Factory(Origin)
@@ -236,6 +237,12 @@ class Tracer(Emitter):
     def _apply(
         self, op: Operator, operands: list[Any], attributes: dict[str, Any], outputs: int
     ) -> Sequence[Var]:
+        if op is PYTHON:
+            return self.emit(
+                op, operands, attributes, attributes["call"].result_types(self, operands, outputs)
+            )
+        if op is AFTER:
+            return operands[:1] if self.draw else self.emit(op, operands, {}, [plain(operands[0].type)])
         if any(var is not None and isinstance(var.type, UnknownType) for var in operands):
             raise NeedsValue
         if isinstance(op, Primitive):
@@ -273,14 +280,19 @@ class Tracer(Emitter):
                 for item, type_ in zip(data, types, strict=True)
             ]
         simpler = symbolic.compute(self, op, operands, attributes, types[0])
-        if simpler is None and self.rewrite:
-            simpler = rewrites.simplify(self, op.name, operands, attributes, types[0])
+        if simpler is None and (rewritten := self._rewrite(op, operands, attributes, types[0])):
+            _, simpler = rewritten
         if simpler is not None:
             return [simpler]
         results = self.emit(op, operands, attributes, types)
         if key is not None:
             self.scope.shared[key] = self.scope.nodes[-1]
         return results
+
+    def _rewrite(
+        self, op: Primitive, operands: list[Var], attributes: dict[str, Any], out: Type
+    ) -> tuple[str, Var] | None:
+        return rewrites.simplify(op.name, operands, attributes, out, self.without) if self.rewrite else None
 
     def _folds(
         self, op: Primitive, operands: list[Any], attributes: dict[str, Any], types: Sequence[Type]

@@ -89,6 +89,11 @@ def type_of(data: object) -> Type:
     return OptionalType(UnknownType())
 
 
+def plain(type_: Type) -> Type:
+    """Without what is known of the elements."""
+    return TensorType(type_.dtype, type_.shape) if isinstance(type_, TensorType) else type_
+
+
 def symbols_of(type_: Type) -> frozenset[Symbol]:
     return symbols_in((type_.shape, type_.elements)) if isinstance(type_, TensorType) else frozenset()
 

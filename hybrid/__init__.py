@@ -3,23 +3,33 @@
 from hybrid import _clash  # noqa: F401  # must precede the imports that it protects
 
 # isort: split
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from graph.builder import GraphBuilder
 from graph.errors import (
+    ClosedError,
     HybridError,
     InputError,
     ModelError,
     NodeError,
     OptionError,
+    OverloadError,
     ShapeRangeError,
     SizeMismatchError,
 )
 from graph.ir import Graph
+from graph.python import op
+from hybrid.batcher import Batcher
 from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
-from hybrid.network import Network, load, load_async, read_graph
+from hybrid.network import Network, load, load_async, read_graph, to_onnx
+from hybrid.stream import Stream
 
 __all__ = [
+    "Batcher",
+    "ClosedError",
     "Graph",
     "GraphBuilder",
     "HybridError",
@@ -31,9 +41,24 @@ __all__ = [
     "Network",
     "NodeError",
     "OptionError",
+    "OverloadError",
     "ShapeRangeError",
     "SizeMismatchError",
+    "Stream",
     "load",
     "load_async",
+    "op",
     "read_graph",
+    "to_onnx",
 ]
+
+if TYPE_CHECKING:
+    from hybrid import backend as backend
+    from hybrid import onnxruntime as onnxruntime
+else:
+
+    def __getattr__(name):
+        """These load on first use: `backend` imports `onnx`, which takes tenths of a second."""
+        if name in ("backend", "onnxruntime"):
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

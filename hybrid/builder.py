@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from attrs import evolve, frozen
 
 from graph.errors import ModelError, OptionError
+from graph.growth import Growth, grow_in_place
 from graph.ir import Constant, Graph, Node, Value
 from graph.lower import lower
+from graph.python import bind_ops, embedded_ops, python_ops
 from graph.registry import Operator
 from graph.scope import live_nodes
+from graph.types import Type
 from hybrid.inputs import Input, describe, symbolic_types
 from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
 from hybrid.options import Options, suggestion
@@ -41,7 +45,7 @@ class HybridModelBuilder:
     def __init__(self, graph: Graph, **options: Any) -> None:
         if not isinstance(graph, Graph):
             raise ModelError(f"expected a Graph, as from hybrid.read_graph, not {type(graph).__name__}")
-        self.graph, self.options, self.variant = graph, Options.parse(options), Variant()
+        self.graph, self.options, self.variant = graph, Options.parse(options).with_ops_of(graph), Variant()
 
     @classmethod
     def of(cls, graph: Graph, options: Options, variant: Variant) -> HybridModelBuilder:
@@ -49,13 +53,19 @@ class HybridModelBuilder:
         builder.options, builder.variant = options, variant
         return builder
 
-    def lower(self) -> Graph:
-        """The graph as primitives, with calls unfolded and every shape worked out."""
-        return self._lower(*self._select())
+    def lower(self, types: Sequence[Type] | None = None) -> Graph:
+        """The graph as primitives, with calls unfolded and every shape worked out.
+
+        `types` replace those of the plan's arguments.
+        """
+        return self._lower(*self._select(), types)
 
     def build(self) -> HybridModel:
         graph, inputs, variables = self._select()
         lowered = self._lower(graph, inputs, variables)
+        growths: tuple[Growth, ...] = ()
+        if self.variant.grown:
+            lowered, growths = grow_in_place(lowered, self.variant.grown)
         results = list(zip(lowered.output_names, lowered.outputs, strict=True))
         return HybridModel(
             name=graph.name,
@@ -69,6 +79,7 @@ class HybridModelBuilder:
             variant=self.variant,
             metadata=FrozenMap({key: value for key, value in graph.metadata.items() if key != "variables"}),
             source=GraphSource(self.graph),
+            growths=growths,
         )
 
     def _is_argument(self, spec: Input) -> bool:
@@ -76,7 +87,7 @@ class HybridModelBuilder:
 
     def _select(self) -> tuple[Graph, list[Input], list[State]]:
         """The graph with only what the chosen outputs need, its inputs and its variables."""
-        graph, variables = self.graph, self.graph.metadata.get("variables", ())
+        graph, variables = _with_ops(self.graph, self.options), self.graph.metadata.get("variables", ())
         own, state = (len(items) - len(variables) for items in (graph.parameters, graph.outputs))
         results = dict(zip(graph.output_names[:state], graph.outputs, strict=False))
         if self.options.outputs is not None:
@@ -98,16 +109,44 @@ class HybridModelBuilder:
         names = (*results, *graph.output_names[state:])
         return evolve(graph, nodes=nodes, outputs=outputs, output_names=names), inputs, states
 
-    def _lower(self, graph: Graph, inputs: Sequence[Input], variables: Sequence[State]) -> Graph:
+    def _lower(
+        self,
+        graph: Graph,
+        inputs: Sequence[Input],
+        variables: Sequence[State],
+        types: Sequence[Type] | None = None,
+    ) -> Graph:
         specs = [*inputs, *(state.input for state in variables)]
         taken = {p: spec for p, spec in zip(graph.parameters, specs, strict=True) if self._is_argument(spec)}
         arguments = tuple(p if p in taken else Constant.of(p.default, p.name) for p in graph.parameters)
-        return lower(
+        attempt = partial(
+            lower,
             _with_arguments(graph, arguments),
-            symbolic_types(list(taken.values()), trust_names=self.variant.trust_names),
-            optimistic=self.variant.optimistic,
+            types or symbolic_types(list(taken.values()), trust_names=self.variant.trust_names),
             rewrite=self.options.opt_level > 0,
+            without=self.options.disable_rewrites,
         )
+        lowered = attempt(optimistic=self.variant.optimistic)
+        # A guard that fails midway starts the run over, which must not call a Python function twice.
+        return attempt(optimistic=False) if self.options.ops and _may_repeat_calls(lowered) else lowered
+
+
+def _may_repeat_calls(graph: Graph) -> bool:
+    owners = (owner for node in graph.walk() for owner in (node, *node.subgraphs))
+    return bool(python_ops(graph.nodes)) and any(check.guard for owner in owners for check in owner.checks)
+
+
+def _with_ops(graph: Graph, options: Options) -> Graph:
+    if not options.ops:
+        return graph
+    known = {node.op for node in graph.walk() if type(node.callee) is Operator}.union(embedded_ops(graph))
+    for name, _ in options.ops:
+        if name not in known:
+            raise OptionError(
+                f"ops: the model needs no function for {name!r}{suggestion(name, known)}; "
+                f"it needs them for {sorted(known)}"
+            )
+    return bind_ops(graph, dict(options.ops))
 
 
 def _with_arguments(graph: Graph, arguments: Sequence[Value]) -> Graph:
@@ -140,4 +179,4 @@ def _require_operators(nodes: Sequence[Node]) -> None:
     missing = Counter(node.op for node in everything if type(node.callee) is Operator)
     if missing:
         listed = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(missing.items()))
-        raise ModelError(f"the model needs operators that Hybrid lacks: {listed}")
+        raise ModelError(f"the model needs operators that Hybrid lacks: {listed}; `ops=` can supply them")

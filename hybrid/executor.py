@@ -6,10 +6,11 @@ meets the checks in Python only if the region declines.
 
 from __future__ import annotations
 
-import asyncio
-import secrets
+import os
+import random
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from itertools import count, islice
 from operator import itemgetter
@@ -18,20 +19,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from attrs import evolve
 
+from executors import threads
 from executors.protocol import Binding, Run, derive_key
+from executors.python import is_async
 from graph.dims import Symbol
-from graph.errors import GuardFailure, HybridError, NodeError, OptionError, SizeMismatchError
-from graph.types import type_of
+from graph.errors import GuardFailure, NodeError, OptionError, SizeMismatchError
+from graph.types import UINT64, type_of
 from hybrid.builder import HybridModelBuilder
-from hybrid.inputs import convert_request, fits, symbolic_types
+from hybrid.flights import Flights
+from hybrid.inputs import conversion_cost, convert_request, fits, symbolic_types
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
 from hybrid.partition import NATIVE
-from hybrid.scheduler import PlanLinker, Scheduler, complete
+from hybrid.scheduler import Ledger, PlanLinker, Scheduler, complete
 from hybrid.variables import Variables
 
 # Each set of overridden defaults has plans of its own, so their number needs a bound.
 MAX_VARIANTS = 16
+
+_entropy = random.Random()
+os.register_at_fork(after_in_child=_entropy.seed)
 
 
 class _Direct(NamedTuple):
@@ -43,7 +50,7 @@ class _Direct(NamedTuple):
     names: tuple[str, ...]
 
 
-def _picker(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
+def picker(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
     if len(names) > 1:
         return itemgetter(*names)
     if names:
@@ -63,12 +70,12 @@ def _owned(value: Any) -> Any:
 class HybridModelExecutor:
     """Serves any number of runs at once, from any threads and event loops.
 
-    It takes `threads` and `seed`, which otherwise are those that the model was built with.
+    It takes `threads`, `seed` and `enable_single_stream`, which otherwise are as the model was built.
     """
 
     def __init__(self, model: HybridModel, **options: Any) -> None:
         given = Options.parse(options)
-        if extra := options.keys() - {"threads", "seed"}:
+        if extra := options.keys() - {"threads", "seed", "enable_single_stream"}:
             raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
         self.model = model
         self._options = evolve(model.options, **{name: getattr(given, name) for name in options})
@@ -79,7 +86,9 @@ class HybridModelExecutor:
         self._variables = Variables(model.variables)
         self._inputs = dict(model.inputs)
         self._runs = count()
-        self._closed = False
+        self._flights = Flights("the network", partial(_free, self._linker.ledger))
+        self._draws = model.draws
+        self._needs_loop = any(is_async(call.function) for _, call in self._options.ops)
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
         self._named_types = symbolic_types(specs, trust_names=True)
         self._direct = self._find_direct()
@@ -91,75 +100,108 @@ class HybridModelExecutor:
         task: Any = self._schedulers[model.variant].tasks[0]
         if not task.is_bare:
             return None
-        return _Direct(len(model.arguments), _picker(model.arguments), task.region, tuple(model.outputs))
+        return _Direct(len(model.arguments), picker(model.arguments), task.region, tuple(model.outputs))
+
+    def _next_key(self) -> int:
+        seed = self._options.seed
+        return _entropy.getrandbits(64) if seed is None else derive_key(seed, next(self._runs))
 
     def run_sync(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a request and blocks until it is done. It also works under a running event loop."""
-        failed_guard = False
-        if (direct := self._direct) is not None:
-            arity, pick, region, names = direct
-            try:
-                if len(feeds) == arity and (outputs := region.run_sync(pick(feeds))) is not None:
-                    return dict(zip(names, outputs))  # noqa: B905  # the keyword costs as much as the rest
-            except GuardFailure:
-                failed_guard = True
-            except (LookupError, TypeError, SizeMismatchError):
-                pass  # the checked path explains it
-        return complete(self._run_checked(feeds, Run(blocking=True), failed_guard))
+        flight = self._flights.enter()
+        try:
+            key, skip = self._next_key() if self._draws else None, 0
+            if (direct := self._direct) is not None:
+                arity, pick, region, names = direct
+                try:
+                    arrays = pick(feeds) if key is None else (*pick(feeds), _region_key(key))
+                    if len(feeds) == arity and (outputs := region.run_sync(arrays)) is not None:
+                        return dict(zip(names, outputs))  # noqa: B905  # the keyword costs as much as the rest
+                except GuardFailure:
+                    skip = 1
+                except (LookupError, TypeError, SizeMismatchError):
+                    pass  # the checked path explains it
+            return self._block(partial(self._run_checked, feeds, key=key, tries=slice(skip, None)))
+        except BaseException:
+            flight.failed = True
+            raise
+        finally:
+            self._flights.leave(flight)
+
+    def _block(self, work: Callable[[Run], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
+        if not self._needs_loop:
+            return complete(work(Run(blocking=True)))
+        self._variables.turns.require_unblocked()
+        outputs: dict[str, Any] = threads.wait_for(lambda: work(Run(blocking=False)))
+        return outputs
 
     async def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a request without blocking the event loop. It always yields to the loop at least once."""
-        await asyncio.sleep(0)
-        failed_guard = False
+        return await self._flights.fly(self._run, feeds)
+
+    def submit(self, feeds: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """Starts a request, from any thread. Cancelling the future stops the run."""
+        flight = self._flights.reserve()
+        work = partial(
+            self._flights.fly, self._run, dict(feeds) if isinstance(feeds, Mapping) else feeds, flight
+        )
+        return threads.submit(work, partial(self._flights.leave, flight))
+
+    async def _run(self, feeds: Mapping[str, Any], plans: int | None = None) -> dict[str, Any]:
+        """`plans` limits how many to try."""
+        key, skip = self._next_key() if self._draws else None, 0
         if (direct := self._direct) is not None:
             arity, pick, region, names = direct
             try:
-                if len(feeds) == arity and (outputs := await region.run(pick(feeds))) is not None:
+                arrays = pick(feeds) if key is None else (*pick(feeds), _region_key(key))
+                if len(feeds) == arity and (outputs := await region.run(arrays, True)) is not None:
                     return dict(zip(names, outputs))  # noqa: B905
             except GuardFailure:
-                failed_guard = True
+                skip = 1
             except (LookupError, TypeError, SizeMismatchError):
                 pass
         run = Run(blocking=False)
-        run.start_slice()
-        return await self._run_checked(feeds, run, failed_guard)
+        await run.pause()
+        return await self._run_checked(feeds, run, key, slice(skip, plans))
 
-    async def _run_checked(self, feeds: Mapping[str, Any], run: Run, failed_guard: bool) -> dict[str, Any]:
-        if self._closed:
-            raise HybridError("the network is closed")
-        model, variables = self.model, self._variables
-        request = convert_request(self._inputs, feeds)
+    async def _convert(self, feeds: Mapping[str, Any], run: Run, kept: Container[str] = ()) -> dict[str, Any]:
+        cost = 0 if run.blocking else conversion_cost(self._inputs, feeds, kept)
+        return await run.compute(partial(convert_request, self._inputs, feeds, kept), (), cost)
+
+    async def _run_checked(
+        self, feeds: Mapping[str, Any], run: Run, key: int | None, tries: slice
+    ) -> dict[str, Any]:
+        model, variables, run.key = self.model, self._variables, key or 0
         if not model.variables:
-            results = await self._run_request(request, (), run, skip=int(failed_guard))
+            results = await self._run_request(await self._convert(feeds, run), (), run, tries)
             return dict(zip(model.outputs, results, strict=True))
-        async with variables.turn(run.blocking):
-            results = await self._run_request(request, variables.values, run)
+        turn = variables.turns.join(run.blocking)
+        try:
+            request = await self._convert(feeds, run)
+            await turn.wait()
+            results = await self._run_request(request, variables.values, run, tries)
             variables.commit(results[len(model.outputs) :])
+        finally:
+            variables.turns.leave(turn)
         return dict(zip(model.outputs, results, strict=False))
 
     async def _run_request(
-        self, request: dict[str, Any], state: Sequence[Any], run: Run, skip: int = 0
+        self, request: dict[str, Any], state: Sequence[Any], run: Run, tries: slice
     ) -> list[Any]:
-        if self.model.draws:
-            seed = self._options.seed
-            run.key = secrets.randbits(64) if seed is None else derive_key(seed, next(self._runs))
         arguments = [*request.values(), *state]
-        for variant in islice(self._variants(request, state), skip, None):
+        for variant in islice(self._variants(request, state), tries.start, tries.stop):
             try:
                 entry = self._entries.get(variant) or await run.offload(
                     partial(self._lower, variant), abandon=True
                 )
-                sizes = _enter(entry, arguments, request)
+                sizes = enter(entry, arguments, request)
                 scheduler = self._schedulers.get(variant) or await run.offload(
                     partial(self._build, variant), abandon=True
                 )
-                results = await scheduler.run(arguments, sizes, run)
+                return await hand_over(scheduler, await scheduler.run(arguments, sizes, run), run)
             except GuardFailure:
                 continue
-            if scheduler.plan.is_one_region:
-                return results
-            return await run.compute(partial(_hand_over, scheduler, results), results)
-        raise NodeError("a guard failed in a plan that assumes nothing")
+        raise NodeError("a guard failed in the last plan")
 
     def _variants(self, request: dict[str, Any], state: Sequence[Any]) -> Iterator[Variant]:
         """The plans to try, from the fastest to the most general."""
@@ -189,19 +231,34 @@ class HybridModelExecutor:
     def _build(self, variant: Variant) -> Scheduler:
         with self._building:
             if variant not in self._schedulers:
-                self._schedulers[variant] = self._linker.link(
-                    self.model.source.build(self._options, variant).plan
-                )
+                self._schedulers[variant] = self._compile(variant)[1]
             return self._schedulers[variant]
 
+    def _compile(self, variant: Variant) -> tuple[HybridModel, Scheduler]:
+        model = self.model.source.build(self._options, variant)
+        self._linker.ledger.compiles += 1
+        return model, self._linker.link(model.plan)
+
     def close(self) -> None:
-        """Refuses new runs and frees scratch memory. Runs in flight finish."""
-        self._closed, self._direct = True, None
-        for scheduler in list(self._schedulers.values()):
-            scheduler.close()
+        """Refuses new runs, and frees scratch memory once those in flight have finished."""
+        self._flights.close()
+
+    async def aclose(self) -> None:
+        """Closes, and waits for the runs in flight. If it is cancelled, it cancels them."""
+        await self._flights.aclose()
 
 
-def _enter(entry: Binding, arguments: Sequence[Any], request: Mapping[str, Any]) -> dict[Symbol, int]:
+def _free(ledger: Ledger) -> None:
+    for scheduler in ledger.linked():
+        scheduler.close()
+
+
+def _region_key(key: int) -> Any:
+    """What `TaskContext.random_key` gives the only task of a plan."""
+    return np.array(derive_key(key, 0), UINT64)
+
+
+def enter(entry: Binding, arguments: Sequence[Any], request: Mapping[str, Any]) -> dict[Symbol, int]:
     """The sizes that the arguments bind, if they pass the plan's guards and checks."""
     if not fits(entry.types, arguments):
         raise GuardFailure
@@ -214,7 +271,14 @@ def _enter(entry: Binding, arguments: Sequence[Any], request: Mapping[str, Any])
     return sizes
 
 
-def _hand_over(scheduler: Scheduler, results: Sequence[Any]) -> list[Any]:
+async def hand_over(scheduler: Scheduler, results: list[Any], run: Run) -> list[Any]:
+    """The results of a plan, as arrays that belong to the caller."""
+    if scheduler.plan.is_one_region:
+        return results
+    return await run.compute(partial(_unshared, scheduler, results), results)
+
+
+def _unshared(scheduler: Scheduler, results: Sequence[Any]) -> list[Any]:
     """Copies each result that may share memory with an input, a constant or another result."""
     fresh = {slot for task in scheduler.plan.tasks if task.executor == NATIVE for slot in task.outputs}
     owned = []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from graph.ir import Parameter
 from graph.types import FLOAT32, FLOAT64, Array, DType, OptionalType, SequenceType, TensorType, Type, is_float
 from hybrid.options import suggestion
 from hybrid.ranges import Range, Ranges, parse_axis, parse_shape
+
+MAX_RANK = 64
+PYTHON_ELEMENT = 16  # what converting one of Python's numbers costs, in elements of an array
 
 
 @frozen
@@ -144,8 +148,11 @@ def fits(types: Sequence[Type], values: Sequence[Any], own: frozenset[Symbol] | 
     return True
 
 
-def convert_request(inputs: Mapping[str, Input], feeds: Any) -> dict[str, Any]:
-    """Checks a request, and gives its values as plans take them. An omitted optional is None."""
+def convert_request(inputs: Mapping[str, Input], feeds: Any, kept: Container[str] = ()) -> dict[str, Any]:
+    """Checks a request, and gives its values as plans take them. An omitted optional is None.
+
+    The values named in `kept` pass as they are.
+    """
     if not isinstance(feeds, Mapping):
         raise InputError(f"a request is a dict with the keys {list(inputs)}, not {type(feeds).__name__}")
     problems = [f"unknown input {name!r}{suggestion(name, inputs)}" for name in feeds if name not in inputs]
@@ -154,10 +161,31 @@ def convert_request(inputs: Mapping[str, Input], feeds: Any) -> dict[str, Any]:
         expected = ", ".join(str(spec) for spec in inputs.values() if not spec.has_default) or "no inputs"
         raise InputError(f"{', '.join(problems)}; the model takes {expected}")
     return {
-        name: spec.convert(feeds.get(name))
+        name: feeds[name] if name in kept else spec.convert(feeds.get(name))
         for name, spec in inputs.items()
         if spec.is_used and (name in feeds or not spec.has_default)
     }
+
+
+def conversion_cost(inputs: Mapping[str, Input], feeds: Any, kept: Container[str] = ()) -> int:
+    """About how many elements `convert_request` must touch."""
+    total = 0
+    for name, value in feeds.items() if isinstance(feeds, Mapping) else ():
+        if name in kept:
+            continue
+        if isinstance(value, np.ndarray):
+            wanted = getattr(inputs[name].type, "dtype", None) if name in inputs else None
+            if wanted is None or value.dtype != wanted or not value.flags.c_contiguous:
+                total += value.size
+            continue
+        count = PYTHON_ELEMENT
+        for _ in range(MAX_RANK):
+            if isinstance(value, list | tuple) and value:
+                count, value = count * len(value), value[0]
+            else:
+                break
+        total += count * math.prod(getattr(value, "shape", ()))
+    return total
 
 
 def _convert(value: Any, type_: Type, label: str) -> Any:

@@ -13,6 +13,7 @@ from executors.protocol import Binding, TaskDef
 from graph import dims
 from graph.dims import Dim
 from graph.errors import ModelError
+from graph.growth import Growth
 from graph.ir import Graph, Origin
 from graph.types import Type
 from hybrid.inputs import Input
@@ -152,6 +153,7 @@ class Variant:
     trust_names: bool = True  # equally named axes are equal
     optimistic: bool = True  # broadcast partners match, and the like
     overridden: tuple[str, ...] = ()  # the inputs with defaults that are not constants
+    grown: tuple[tuple[str, str], ...] = ()  # outputs to grow in the memory of an input, where they can
 
 
 class Source(Protocol):
@@ -190,6 +192,7 @@ class HybridModel:
     variant: Variant
     metadata: Mapping[str, Any]
     source: Source
+    growths: tuple[Growth, ...] = ()
 
     @property
     def partitions(self) -> tuple[Partition, ...]:

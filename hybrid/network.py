@@ -1,21 +1,27 @@
-"""The entry points: `load`, `load_async` and `read_graph`, and the `Network` that they give."""
+"""The entry points: `load` and `load_async`, the `Network` that they give, `read_graph` and `to_onnx`."""
 
 from __future__ import annotations
 
-import asyncio
 import os
-import threading
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from attrs import evolve
 
+from executors.protocol import Run
+from graph.errors import ModelError
 from graph.inference import annotate
 from graph.ir import Graph
 from graph.types import Array
 from hybrid.executor import HybridModelExecutor
-from hybrid.options import Options
+from hybrid.growing import Grower
+from hybrid.mapping import ordered_map
+from hybrid.model import HybridModel
+from hybrid.options import Options, positive
+from hybrid.stats import Stats
 from hybrid.store import normalized, obtain
-from hybrid.worker import read_source
+from hybrid.stream import Carry, NetworkStream
+from hybrid.worker import Abort, read_source
 
 if TYPE_CHECKING:
     import onnx
@@ -26,15 +32,37 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Gra
 class Network(HybridModelExecutor):
     """A loaded model. `run` and `run_sync` take a dict of inputs and give a dict of outputs."""
 
+    def __init__(self, model: HybridModel, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._growers: dict[object, Grower | None] = {}
+
+    def stream(
+        self,
+        carry: Mapping[str, str],
+        initial: Mapping[str, Any],
+        fixed: Mapping[str, Any] | None = None,
+    ) -> NetworkStream:
+        """`carry` maps outputs to the inputs that they feed in the next step. `fixed` inputs never change."""
+        carried = Carry.of(self.model, carry, initial, fixed)
+        pairs = tuple(sorted(carried.pairs))
+        if pairs not in self._growers:
+            self._growers[pairs] = Grower.of(self.model, pairs)
+        return NetworkStream(carried, self, self._growers[pairs])
+
+    def map(
+        self, requests: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]], concurrency: int = 8
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The outputs of each request, in order. It reads at most `concurrency` requests ahead."""
+        return ordered_map(self.run, requests, positive("concurrency", concurrency))
+
+    def stats(self) -> Stats:
+        return Stats.of(self._flights, self._linker.ledger)
+
     @property
     def variables(self) -> dict[str, Array]:
         """A copy of each variable, as the last run that succeeded left it."""
         values = zip(self.model.variables, self._variables.values, strict=True)
         return {state.input.name: value.copy() for state, value in values}
-
-    async def aclose(self) -> None:
-        self.close()
-        await asyncio.sleep(0)
 
     def __enter__(self) -> Self:
         return self
@@ -61,22 +89,30 @@ def read_graph(source: ModelSource) -> Graph:
     return graph
 
 
+def to_onnx(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
+    """The graph as an ONNX model, in the oldest opset from 21, or from `opset`, that can hold it."""
+    from graph.onnx.writer import OLDEST_OPSET, write_onnx  # slow to import
+
+    if not isinstance(graph, Graph):
+        raise ModelError(f"expected a Graph, as from hybrid.read_graph, not {type(graph).__name__}")
+    return write_onnx(graph, OLDEST_OPSET if opset is None else opset)
+
+
 def load(source: ModelSource, **options: Any) -> Network:
     """Builds a model, or takes it from the compile cache. `hybrid.options.Options` lists the options."""
     return Network(obtain(source, Options.parse(options)))
 
 
 async def load_async(source: ModelSource, **options: Any) -> Network:
-    """`load`, off the event loop. If it is cancelled, the build stops at its next step."""
-    parsed, abandoned = Options.parse(options), threading.Event()
+    """`load`, off the event loop and in a child process if it must build. Cancelling it stops the build."""
+    parsed, abort = Options.parse(options), Abort()
 
     def progress(done: int, total: int) -> None:
-        if abandoned.is_set():
-            raise asyncio.CancelledError
+        abort.check()
         if parsed.progress is not None:
             parsed.progress(done, total)
 
-    try:
-        return await asyncio.to_thread(lambda: Network(obtain(source, evolve(parsed, progress=progress))))
-    finally:
-        abandoned.set()
+    def build() -> Network:
+        return Network(obtain(source, evolve(parsed, progress=progress), abort))
+
+    return await Run(blocking=False).offload(build, interrupt=abort.set)

@@ -7,9 +7,12 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
-from attrs import field, fields, frozen
+from attrs import evolve, field, fields, frozen
 
+from graph import rewrites
 from graph.errors import OptionError
+from graph.ir import Graph
+from graph.python import PythonOp, embedded_ops, op
 from hybrid.ranges import Ranges, parse_ranges
 
 
@@ -27,6 +30,12 @@ def _integer(low: int) -> Callable[[Any], int | None]:
         return None if value is None else int(value)
 
     return parse
+
+
+def positive(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise OptionError(f"{name} must be an integer of at least 1, not {value!r}")
+    return int(value)
 
 
 def _one_of(*choices: object) -> Callable[[Any], Any]:
@@ -47,10 +56,30 @@ def _names(value: Any) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(names))
 
 
+def _rewrites(value: Any) -> tuple[str, ...]:
+    names = _names(value or None) or ()
+    if not set(names) <= set(rewrites.names()):
+        raise ValueError(f"among {', '.join(rewrites.names())}")
+    return tuple(sorted(names))
+
+
 def _function(value: Any) -> Any:
     if value is not None and not callable(value):
         raise ValueError("a function of (done, total)")
     return value
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool | str) or value not in (True, False, "true", "false"):
+        raise ValueError("True, False, 'true' or 'false'")
+    return value in (True, "true")
+
+
+def _operators(value: Any) -> tuple[tuple[str, PythonOp], ...]:
+    given = {} if value is None else value
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) and "::" in name for name in given):
+        raise ValueError("a dict from 'domain::OpType' to a function")
+    return tuple((name, f if isinstance(f, PythonOp) else op(f)) for name, f in sorted(given.items()))
 
 
 def _parsed_by(parse: Callable[[Any], Any], *, shapes_plan: bool = False) -> dict[str, Any]:
@@ -64,7 +93,12 @@ class Options:
     outputs: tuple[str, ...] | None = field(default=None, metadata=_parsed_by(_names, shapes_plan=True))
     executor: str = field(default="native", metadata=_parsed_by(_one_of("native", "host"), shapes_plan=True))
     opt_level: int = field(default=1, metadata=_parsed_by(_one_of(0, 1), shapes_plan=True))
+    disable_rewrites: tuple[str, ...] = field(default=(), metadata=_parsed_by(_rewrites, shapes_plan=True))
     device: str = field(default="cpu", metadata=_parsed_by(_one_of("cpu"), shapes_plan=True))
+    ops: tuple[tuple[str, PythonOp], ...] = field(
+        default=(), metadata=_parsed_by(_operators, shapes_plan=True)
+    )
+    enable_single_stream: bool = field(default=False, metadata=_parsed_by(_flag))
     threads: int | None = field(default=None, metadata=_parsed_by(_integer(1)))
     seed: int | None = field(default=None, metadata=_parsed_by(_integer(0)))
     progress: Callable[[int, int], object] | None = field(default=None, metadata=_parsed_by(_function))
@@ -84,6 +118,10 @@ class Options:
             except ValueError as error:
                 raise OptionError(f"{name} must be {error}, not {value!r}") from None
         return cls(**parsed)
+
+    def with_ops_of(self, graph: Graph) -> Options:
+        """Adds the functions that a `GraphBuilder` recorded, which no copy of the graph will hold."""
+        return evolve(self, ops=tuple((embedded_ops(graph) | dict(self.ops)).items()))
 
     def of_plan(self) -> Options:
         """With defaults for those that do not shape the plan."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from attrs import define
 
 from executors.control import ControlExecutor
 from executors.deferred import DeferredExecutor, reads_unknown
 from executors.host import HostExecutor
-from executors.protocol import Binding, NodeExecutor, Piece, TaskDef
+from executors.protocol import Binding, NodeExecutor, Piece, TaskDef, read_only
+from executors.python import PythonExecutor
 from graph.dims import Symbol, symbols_in
 from graph.ir import Constant, Graph, Node, Origin, Value
+from graph.python import python_ops
 from graph.registry import Composite, Primitive
 from graph.types import TensorType, UnknownType
 from hybrid.model import Dependency, Kind, NodeInfo, Partition, Plan
@@ -59,13 +60,6 @@ def _signature(values: Sequence[Value | None]) -> str:
     return ", ".join([*types[:MAX_DESCRIBED], "..."] if len(types) > MAX_DESCRIBED else types)
 
 
-def _frozen(data: Any) -> Any:
-    if isinstance(data, np.ndarray):
-        data = data.view()
-        data.flags.writeable = False
-    return data
-
-
 @define(eq=False)
 class GraphPlanner:
     """Plans one root graph and its subgraphs. Progress is counted in lowered nodes."""
@@ -80,7 +74,7 @@ class GraphPlanner:
     @classmethod
     def plan_root(cls, graph: Graph, options: Options, depth: int = 0) -> Plan:
         """`depth` counts the deferred partitions around the graph."""
-        executors: list[NodeExecutor] = [ControlExecutor(), HostExecutor()]
+        executors: list[NodeExecutor] = [PythonExecutor(), ControlExecutor(), HostExecutor()]
         if options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
@@ -151,12 +145,17 @@ class GraphPlanner:
         description = f"{label}({_signature(piece.inputs)}) -> {_signature(piece.outputs)}"
         inputs = tuple(map(layout.slot, piece.inputs))
         outputs = tuple(map(layout.new_slot, piece.outputs))
-        layout.tasks.append(TaskDef(name, work, description, layout.index(covered), inputs, outputs, after))
+        priority = max((c.priority for c in python_ops(piece.nodes) if c.priority is not None), default=None)
+        layout.tasks.append(
+            TaskDef(name, work, description, layout.index(covered), inputs, outputs, after, priority)
+        )
         return layout.tasks[-1]
 
     def _reason(self, name: str, nodes: Sequence[Node], awaited: Sequence[Node]) -> str:
         if name == NATIVE:
             return f"follows {awaited[-1].origin}" if awaited else "precedes work that is not native"
+        if name == PythonExecutor.name:
+            return "Python functions and control edges"
         if self.options.executor == HOST and name != DeferredExecutor.name:
             return "native code is turned off"
         if name == DeferredExecutor.name:
@@ -201,7 +200,7 @@ class _Layout:
     def slot(self, value: Value | None) -> int:
         if value not in self.numbers:
             number = self.new_slot(value)
-            self.slots[number] = _frozen(value.data) if isinstance(value, Constant) else None
+            self.slots[number] = read_only(value.data) if isinstance(value, Constant) else None
         return self.numbers[value]
 
     def index(self, nodes: Iterable[Node]) -> tuple[int, ...]:

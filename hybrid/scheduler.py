@@ -8,15 +8,17 @@ asyncio a task gets an asyncio task only if it may wait and something else could
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Coroutine, Sequence
+import threading
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from heapq import heappop, heappush
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-from attrs import evolve, frozen
+from attrs import Factory, define, evolve, frozen
 
 from executors.protocol import Run, TaskContext, outlast
 from graph.dims import Symbol
-from graph.errors import GuardFailure
+from graph.errors import GuardFailure, OptionError
 from graph.ir import Graph
 from graph.lower import lower
 from graph.types import Type
@@ -40,7 +42,7 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Progress:
-    """How far one run of a plan has come. Of the ready tasks, the earliest in the plan goes first."""
+    """How far one run of a plan has come. `ready` is a heap of places in `Scheduler.order`."""
 
     __slots__ = ("awaited", "readers", "ready", "scheduler", "values")
 
@@ -53,7 +55,7 @@ class Progress:
 
     def start(self) -> tuple[int, list[Any]]:
         """Takes a ready task and its inputs, and lets go of those that nothing else will read."""
-        index = heappop(self.ready)
+        index = self.scheduler.order[heappop(self.ready)]
         inputs = []
         for slot in self.scheduler.plan.tasks[index].inputs:
             inputs.append(self.values[slot])
@@ -69,7 +71,7 @@ class Progress:
         for follower in self.scheduler.followers[index]:
             self.awaited[follower] -= 1
             if not self.awaited[follower]:
-                heappush(self.ready, follower)
+                heappush(self.ready, self.scheduler.places[follower])
 
 
 class _InFlight:
@@ -94,6 +96,15 @@ class _InFlight:
         await outlast(self.indices)
 
 
+def _by_urgency(plan: Plan, followers: Sequence[Sequence[int]]) -> list[int]:
+    """By priority, and then as in the plan. A task inherits the priority of those that await it."""
+    priorities = [task.priority for task in plan.tasks]
+    for index in reversed(range(len(priorities))):
+        stated = (priorities[k] for k in (index, *followers[index]))
+        priorities[index] = max((priority for priority in stated if priority is not None), default=None)
+    return sorted(range(len(priorities)), key=lambda index: -(priorities[index] or 0))
+
+
 class Scheduler:
     """A plan with its tasks linked. It serves any number of runs at once."""
 
@@ -102,11 +113,15 @@ class Scheduler:
         self.tasks = [task.work.link(linker) for task in plan.tasks]
         self.readers = plan.readers
         self.awaited = [len(task.after) for task in plan.tasks]
-        self.first = [index for index, count in enumerate(self.awaited) if not count]
         self.followers: list[list[int]] = [[] for _ in plan.tasks]
         for index, task in enumerate(plan.tasks):
             for earlier in task.after:
                 self.followers[earlier].append(index)
+        self.order = _by_urgency(plan, self.followers)
+        self.places = {index: place for place, index in enumerate(self.order)}
+        self.first = [place for place, index in enumerate(self.order) if not self.awaited[index]]
+        self.is_serial = linker.options.enable_single_stream
+        linker.ledger.add(self)
 
     async def call(self, arguments: Sequence[Any], caller: TaskContext, turn: int = 0) -> list[Any]:
         sizes = caller.sizes.copy()
@@ -128,6 +143,7 @@ class Scheduler:
                 task, context = self.tasks[index], TaskContext(run, inputs, sizes, (*place, index))
                 if (
                     run.blocking
+                    or self.is_serial
                     or not (progress.ready or (flying and flying.indices))
                     or not task.waits(context)
                 ):
@@ -156,11 +172,29 @@ class _Specialized(Scheduler):
         return await super().call(arguments, caller, turn)
 
 
+@define(eq=False)
+class Ledger:
+    """What one executor has linked."""
+
+    compiles: int = 1
+    _schedulers: WeakSet[Scheduler] = Factory(WeakSet)
+    _lock: threading.Lock = Factory(threading.Lock)
+
+    def add(self, scheduler: Scheduler) -> None:
+        with self._lock:
+            self._schedulers.add(scheduler)
+
+    def linked(self) -> list[Scheduler]:
+        with self._lock:
+            return list(self._schedulers)
+
+
 @frozen(eq=False)
 class PlanLinker:
     options: Options
     source: Source
     depth: int = 0  # of deferred partitions
+    ledger: Ledger = Factory(Ledger)
 
     @property
     def threads(self) -> int | None:
@@ -169,15 +203,30 @@ class PlanLinker:
     def link(self, plan: Plan) -> Scheduler:
         return Scheduler(plan, self)
 
+    def function(self, name: str) -> Callable[..., Any]:
+        function = dict(self.options.ops)[name].function
+        if function is None:
+            raise OptionError(f"the model was stored without its function for {name!r}: give it in `ops=`")
+        return function
+
     def specialize(
         self, graph: Graph, types: Sequence[Type], bound: Collection[Symbol], prefix: str, optimistic: bool
     ) -> Scheduler:
         inner = evolve(self, depth=self.depth + 1)
 
         def build() -> Plan:
-            rewrite = self.options.opt_level > 0
-            lowered = lower(graph, types, optimistic=optimistic, rewrite=rewrite, bound=bound, prefix=prefix)
+            rewrite, without = self.options.opt_level > 0, self.options.disable_rewrites
+            lowered = lower(
+                graph,
+                types,
+                optimistic=optimistic,
+                rewrite=rewrite,
+                without=without,
+                bound=bound,
+                prefix=prefix,
+            )
             return GraphPlanner.plan_root(lowered, self.options, inner.depth)
 
+        self.ledger.compiles += 1
         key = graph, types, prefix, optimistic, inner.depth
         return _Specialized(self.source.remember(key, self.options, build), inner)

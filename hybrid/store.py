@@ -20,7 +20,7 @@ from hybrid.archive import Archive, Damaged
 from hybrid.model import HybridModel, Plan, Variant
 from hybrid.options import Options
 from hybrid.partition import NATIVE
-from hybrid.worker import Job
+from hybrid.worker import Abort, Job
 
 # A smaller model is built in less time than a child process takes to start.
 CHILD_FROM_BYTES = 1 << 20
@@ -72,12 +72,19 @@ def normalized(source: Any) -> Any:
     raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
 
 
-def obtain(source: Any, options: Options) -> HybridModel:
+def obtain(source: Any, options: Options, abort: Abort | None = None) -> HybridModel:
+    """With `abort`, even a small model is built in a child, where it cannot hold up an event loop."""
     source = normalized(source)
+    if isinstance(source, Graph):
+        options = options.with_ops_of(source)
     content, is_large = _identify(source)
+    is_large = is_large or (abort is not None and content is not None)
     name = content and _entry_name(content, options, Variant())
     found = _look_up(name, source) or _build(
-        Job(source, options, Variant()), name, is_large, lambda: _identify(source)[0] == content
+        Job(source, options, Variant(), abort or Abort()),
+        name,
+        is_large,
+        lambda: _identify(source)[0] == content,
     )
     if content is not None and found.externals is not None:
         content = cache.digest([content, repr(found.externals)])

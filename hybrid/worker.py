@@ -13,11 +13,12 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from graph.errors import HybridError, ModelError
 from graph.ir import Graph
@@ -25,6 +26,27 @@ from hybrid import archive, cache
 from hybrid.builder import HybridModelBuilder
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
+
+
+class Abort:
+    """Lets another thread stop a build."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def set(self) -> None:
+        self._is_set = True
+        if self._child is not None:
+            self._child.kill()
+
+    def check(self) -> None:
+        if self._is_set:
+            raise CancelledError
+
+    def watch(self, child: subprocess.Popen[bytes]) -> None:
+        self._child = child
+        self.check()
 
 
 def read_source(source: Any) -> Graph:
@@ -56,8 +78,10 @@ class Job:
     source: Any
     options: Options
     variant: Variant
+    abort: Abort = Factory(Abort)
 
     def run(self) -> Built:
+        self.abort.check()
         start = time.time_ns()
         graph = read_source(self.source)
         externals: dict[str, str] | None = {}
@@ -79,8 +103,11 @@ class Job:
             assert child.stdin is not None and child.stdout is not None
             try:
                 with child.stdin:
+                    self.abort.watch(child)
                     pickle.dump(
-                        (evolve(self, options=self.options.of_plan()), target), child.stdin, protocol=5
+                        (Job(self.source, self.options.of_plan(), self.variant), target),
+                        child.stdin,
+                        protocol=5,
                     )
                 while isinstance(message := pickle.load(child.stdout), tuple):
                     if progress is not None:

@@ -102,6 +102,19 @@ def concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
+def append_type(b: Tracer, store: Var, *parts: Var, axis: int, start: Dim) -> TensorType:
+    length = start + sum(part.shape[axis] for part in parts)
+    return TensorType(store.dtype, (*store.shape[:axis], length, *store.shape[axis + 1 :]))
+
+
+@primitive("append", append_type)
+def append(store: Array, *parts: Array, axis: int, start: int) -> Array:
+    """The one primitive that writes to an operand. Only `graph.growth` applies it, to a run's own store."""
+    leading, end = (slice(None),) * axis, start + sum(part.shape[axis] for part in parts)
+    np.concatenate(parts, axis, out=store[*leading, start:end])
+    return store[*leading, :end]
+
+
 def pad_type(b: Tracer, x: Var, fill: Var, *, before: Shape, after: Shape, mode: str) -> TensorType:
     if mode not in ("constant", "edge", "reflect", "wrap") or fill.rank:
         raise ShapeError(f"cannot pad in mode {mode!r} with a value of rank {fill.rank}")

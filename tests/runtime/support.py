@@ -4,11 +4,11 @@ import numpy as np
 import onnx.parser
 
 import hybrid
-from graph.inference import plain
 from graph.registry import Primitive
-from graph.types import UnknownType
+from graph.types import UnknownType, plain
 
 ORACLE = {"executor": "host", "opt_level": 0}
+PATIENCE = 20  # seconds after which a test that would hang fails
 
 
 def parse(text, **initializers):
@@ -16,6 +16,16 @@ def parse(text, **initializers):
     model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 18, "app": 1]>' + text)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in initializers.items())
     return model
+
+
+def begin(*shape):
+    b = hybrid.GraphBuilder()
+    return b, b.input("x", np.float32, shape)
+
+
+def counting_loop():
+    b, x = begin()
+    return b.build(y=b.fori_loop(0, b.input("trips", np.int64, []), lambda i, x: b.op.Cos(x), x))
 
 
 def floats(*shape, seed=0):

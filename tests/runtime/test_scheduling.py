@@ -6,24 +6,22 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import hybrid
-from tests.runtime.support import assert_close, floats, heavy, heavy_in_numpy, on_host, uncached
+from tests.runtime.support import (
+    PATIENCE,
+    assert_close,
+    begin,
+    counting_loop,
+    floats,
+    heavy,
+    heavy_in_numpy,
+    on_host,
+    uncached,
+)
 
 LARGE = 100_000
-PATIENCE = 20  # seconds after which a test that would hang fails
-
-
-def begin(*shape):
-    b = hybrid.GraphBuilder()
-    return b, b.input("x", np.float32, shape)
-
-
-def counting_loop():
-    b, x = begin()
-    return b.build(y=b.fori_loop(0, b.input("trips", np.int64, []), lambda i, x: b.op.Cos(x), x))
 
 
 async def test_independent_tasks_overlap():
