@@ -42,7 +42,7 @@ def compile_graph(graph: Graph, target: Target, progress: Progress | None = None
         late_outputs=not all(buffer.external for buffer in region.outputs),
         draws=draws,
         constants={
-            word: np.require(key.data, requirements="CA")
+            word: np.require(key.data, requirements=["C", "A"])
             for key, word in words
             if isinstance(key, Buffer) and key.data is not None
         },

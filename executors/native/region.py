@@ -6,6 +6,7 @@ import asyncio
 import os
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -44,13 +45,13 @@ class Region:
         entries = {Frame.PREPARE: "prepare", Frame.BODY: "body", Frame.FINISH: "finish"}
         self._library = link(program.code, entries.values(), self._runtime.addresses)
         self._constants = {
-            word: np.require(data, requirements="CA") for word, data in program.constants.items()
+            word: np.require(data, requirements=["C", "A"]) for word, data in program.constants.items()
         }
         self._shelf = words(Shelf.END)
         self._idle: deque[_Context] = deque(maxlen=MAX_IDLE_FRAMES)
         frame = self._template = np.zeros(program.words, np.int64)
-        for word, name in entries.items():
-            frame[word] = self._library[name]
+        for entry, name in entries.items():
+            frame[entry] = self._library[name]
         for word, data in self._constants.items():
             frame[word] = data.ctypes.data
         for word, dtype in program.dtypes.items():
@@ -59,7 +60,7 @@ class Region:
         frame[Frame.SHELF], frame[Frame.BLOCKS] = self._shelf.ctypes.data, program.blocks
         frame[Frame.LATE_OUTPUTS] = program.late_outputs
         clear, shelf, blocks = self._runtime.clear_shelf, self._shelf, program.blocks
-        self._clear = lambda: clear(shelf.ctypes.data, blocks)
+        self._clear: Callable[[], None] = lambda: clear(shelf.ctypes.data, blocks)
         weakref.finalize(self, self._clear).atexit = False
         _regions.add(self)
 

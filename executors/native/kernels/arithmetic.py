@@ -122,11 +122,15 @@ def floor_divide(a: Reg, b: Reg) -> Reg:
     return b.eq(0).select(0, quotient - (_fmod(a, b).ne(0) & (a < 0).ne(b < 0)).to(a.kind))
 
 
+def _folded(combine: Callable[[Reg, Reg], Reg], *sizes: Reg) -> Reg:
+    return reduce(combine, sizes)
+
+
 DIMENSION_FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "floordiv": floor_divide,
-    "min": lambda *sizes: reduce(Reg.min, sizes),
-    "max": lambda *sizes: reduce(Reg.max, sizes),
+    "min": partial(_folded, Reg.min),
+    "max": partial(_folded, Reg.max),
     "is_zero": lambda a: a.eq(0),
     "not_negative": lambda a: a >= 0,
-    "broadcast": lambda *sizes: reduce(lambda a, b: a.eq(1).select(b, a), sizes),
+    "broadcast": partial(_folded, lambda a, b: a.eq(1).select(b, a)),
 }

@@ -15,6 +15,7 @@ from executors.native.scalars import Buffer, Scalar, coefficient, parts
 from executors.native.statements import Axes, Store
 from graph import dims
 from graph.dims import Dim, Symbol
+from graph.ir import Origin
 
 OUT_OF_RANGE = "index {} is out of range for an axis of size {}"
 _COMMON_NUMBERS = (0, 0.5, 1, 2, 3, 6, math.inf)
@@ -74,7 +75,7 @@ class Point:
     def _present(self, condition: Reg) -> Reg:
         return condition & self.mask if self.mask is not None and condition.lanes > 1 else condition
 
-    def _checked(self, given: Reg, size: Dim, origin: object) -> Reg:
+    def _checked(self, given: Reg, size: Dim, origin: Origin) -> Reg:
         """A position that is out of range fails the run, and reads position 0 until the run stops."""
         wide, limit = given.to(I64), self.dim(size)
         position = (wide < 0).select(wide + limit, wide) if given.kind.signed else wide

@@ -146,7 +146,7 @@ class Code:
     def dim(self, dim: Dim, bindings: Bindings | None = None) -> Reg:
         """The value of a dimension, given those of the loop symbols in it. It is a vector if one of them is."""
         with self.f.outermost():
-            return self._sum(dim, {**self.known, **(bindings or {})}, I64)
+            return self._sum(dim, dict([*self.known.items(), *(bindings or {}).items()]), I64)
 
     def _sum(self, dim: Dim, values: dict[Atom, Reg], kind: Kind) -> Reg:
         # Outer values come first, so that as much as possible is computed outside the loops.
@@ -186,10 +186,12 @@ class Code:
         if call.function != "floordiv":
             return _saturated(DIMENSION_FUNCTIONS[call.function](*args))
         a, b = map(_saturated, args)
-        if b.number is not None and b.number > 0 and b.number.bit_count() == 1:
-            return a >> (b.number.bit_length() - 1)
-        if b.number is not None and b.number > 0 and dims.bounds(call.args[0])[0] >= 0:
-            return (a.bits(U64) // b.number).bits(I64)
+        divisor = call.args[1]
+        if isinstance(divisor, int) and divisor > 0:
+            if divisor.bit_count() == 1:
+                return a >> (divisor.bit_length() - 1)
+            if dims.bounds(call.args[0])[0] >= 0:
+                return (a.bits(U64) // divisor).bits(I64)
         return DIMENSION_FUNCTIONS["floordiv"](a, b)
 
 

@@ -156,7 +156,7 @@ class Function:
     def load(
         self, address: Reg, kind: Kind = I64, lanes: int = 1, mask: Reg | None = None, *, pure: bool = False
     ) -> Reg:
-        """Lanes outside `mask` read as zero. A vector of addresses gathers. A pure load may be shared and moved."""
+        """Lanes outside `mask` read as zero. A vector of addresses gathers. A pure load may be moved."""
         if kind == BIT:
             return self.load(address, U8, lanes, mask, pure=pure).ne(0)
         if mask is None and address.lanes == 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -13,8 +13,8 @@ from attrs import Factory, define
 from executors.native.kernels.nest import Nest
 from executors.native.lowering.sharing import stored_values
 from executors.native.lowering.tensors import Order, Tensor, axes_of, innermost
-from executors.native.scalars import Buffer, Scalar, coefficient, number, parts
-from executors.native.statements import Block, Kernel, Require, Stage, Statement, Store
+from executors.native.scalars import Buffer, Scalar, coefficient, loads, number, parts
+from executors.native.statements import Block, Kernel, Move, Require, Stage, Statement, Store
 from executors.native.target import Target
 from graph import dims
 from graph.dims import INT64_MAX, INT64_MIN, Dim, Shape, Symbol
@@ -55,6 +55,9 @@ class Lowering:
     layouts: dict[Value, Order] = Factory(dict)  # the order that a value's last reader needs
     growing: dict[Value, Buffer] = Factory(dict)  # concatenations that append to a carried value
     packed: dict[object, Buffer] = Factory(dict)
+    owned: set[Buffer] = Factory(set)  # those of the present block that it may hand over
+    _readers: dict[Graph, Counter[Value | None]] = Factory(dict)  # the reads that are still to be lowered
+    _live: Counter[Value | None] = Factory(Counter)  # those of the present graph
     _views: ChainMap[object, Tensor] = Factory(ChainMap)
     _pending: dict[Scalar, tuple[Node, ...]] = Factory(dict)  # the nodes behind what is not computed yet
     _serial: Iterator[int] = Factory(count)
@@ -62,13 +65,14 @@ class Lowering:
     def add(self, statement: Statement) -> None:
         statement.origin = self.origin
         self.block.append(statement)
+        self.owned.update(statement.writes())
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
-        outer = self.block, self._views
-        self.block, self._views = block, self._views.new_child()
+        outer = self.block, self._views, self.owned
+        self.block, self._views, self.owned = block, self._views.new_child(), set()
         yield
-        self.block, self._views = outer
+        self.block, self._views, self.owned = outer
 
     def fresh(self) -> Symbol:
         return Symbol(f"@value{next(self._serial)}", INT64_MIN, INT64_MAX)
@@ -100,6 +104,27 @@ class Lowering:
         self.add(Nest([stage], nodes=self._pending.get(x.element, ())))
         return result
 
+    def overwritable(self, value: Value | None, order: Order) -> Tensor:
+        """An operand's elements, in memory that the present node may change: its own, if no later node needs it.
+
+        Every other tensor that is still to be read from that memory is copied out first.
+        """
+        x = self.tensor(value)
+        whole = x.is_dense(order) and x.element.buffer in self.owned.difference(self.growing.values())
+        if not whole or self._live[value] > 1:
+            return self.copy(x, order)
+        buffer = x.element.buffer
+        for other in [v for v in self._live if v is not value and v in self.tensors]:
+            y = self.tensor(other)
+            if any(part.buffer is buffer for part in loads([y.element])):
+                assert other is not None
+                self.tensors[other] = self.copy(y, y.order())
+        for key in [key for key, view in self._views.maps[0].items() if view.element.buffer is buffer]:
+            del self._views[key]
+        result = Tensor.empty(x.dtype, x.shape, order)
+        self.add(Move([(buffer, result.element.buffer)]))
+        return result
+
     def _shared_copy(self, x: Tensor, order: Order) -> Tensor:
         if (key := (x, tuple(order))) not in self._views:
             self._views[key] = self.copy(x, order)
@@ -111,9 +136,9 @@ class Lowering:
 
     def strided(self, x: Tensor, axes: Sequence[int], contiguous: int | None = None) -> Tensor:
         """A view with a fixed stride along each of `axes`, and a stride of 1 along `contiguous`."""
-        if x.element.is_view and all(stride(x, axis) is not None for axis in axes):
-            if contiguous is None or x.shape[contiguous] == 1 or stride(x, contiguous) == 1:
-                return x
+        even = x.element.is_view and all(stride(x, axis) is not None for axis in axes)
+        if even and (contiguous is None or x.shape[contiguous] == 1 or stride(x, contiguous) == 1):
+            return x
         return self._shared_copy(x, x.order() if contiguous is None else innermost(x.order(), contiguous))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
@@ -126,7 +151,11 @@ class Lowering:
     ) -> None:
         """Lowers the nodes of a graph, or some of them."""
         stored = stored_values(graph) if stored is None else stored
-        outer = self.origin
+        if graph not in self._readers:
+            self._readers[graph] = Counter(
+                [*(v for node in graph.nodes for v in node.inputs), *graph.outputs]
+            )
+        outer, self._live = (self.origin, self._live), self._readers[graph]
         for node in graph.nodes if nodes is None else nodes:
             self.origin, start = node.origin, len(self.block)
             results = RULES[node.op](self, node, *map(self.tensor, node.inputs), **node.attributes)
@@ -138,7 +167,11 @@ class Lowering:
                 self._credit(node, [s for s in self.block[start:] if isinstance(s, Kernel)])
             if node.checks:
                 self.add(Require(node.checks))
-        self.origin = outer
+            for operand in node.inputs:
+                self._live[operand] -= 1
+                if not self._live[operand]:
+                    del self._live[operand]
+        self.origin, self._live = outer
 
     def _credit(self, node: Node, kernels: Sequence[Kernel]) -> None:
         """Notes which kernel computes a node. One that made none waits for the kernel that reads it."""

@@ -145,7 +145,7 @@ def _channels_last(rank: int) -> list[int]:
 def _slide(
     x: Tensor, shape: Shape, window: Shape, strides: Ints, dilations: Ints, before: Shape, after: Shape
 ) -> tuple[Scalar, Axes, list[tuple[Dim, Dim]]]:
-    """The first channel that a tap sees, the axes of the taps, and each position that may fall outside its size."""
+    """The first channel that a tap sees, the axes of the taps, and the limits that a tap may break."""
     taps = [axis_symbol(x.rank + k) for k in range(len(window))]
     units: dict[dims.Symbol, Dim] = {
         s: 0 for s, size in zip([*x.symbols, *taps], shape + window, strict=True) if size == 1

@@ -165,6 +165,7 @@ def loop(
         lw.add(repeat)
     with lw.inside(repeat.body):
         lw.add(checks)
+        lw.owned.update(x.element.buffer for x in current)
         lw.lower(body, every, stored)
         for stack, x in zip(stacks, map(lw.tensor, scanned), strict=True):
             lw.add(Grow(stack.element.buffer, (counter + 1, *x.shape)))

@@ -61,8 +61,9 @@ def index(lw: Lowering, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
 
 @lowers("scatter")
 def scatter(lw: Lowering, node: Node, x: Tensor, updates: Tensor, *indices: Tensor, kind: str) -> Tensor:
-    result = lw.copy(x, lw.layouts.get(node.outputs[0]) or x.order())
-    target, value = _selected(lw, result, indices, updates.shape), updates.element
+    result = lw.overwritable(node.inputs[0], x.order())
+    updates, *places = map(lw.tensor, node.inputs[1:])
+    target, value = _selected(lw, result, places, updates.shape), updates.element
     if kind != "set":
         value = Scalar(COMBINERS[kind], x.dtype, (target, value))
     lw.add(Nest([Stage(axes_of(updates.shape), (Store(target, value),))], ordered=True))
@@ -85,7 +86,7 @@ def compress(lw: Lowering, node: Node, x: Tensor, mask: Tensor) -> Tensor:
 def top(lw: Lowering, node: Node, x: Tensor, *, count: Dim, largest: bool) -> Tensor:
     x = lw.strided(x, (), x.rank - 1)
     result = Tensor.empty(INT64, shape_of(node.outputs[0]))
-    first = [*x.symbols[:-1], 0]
+    first: list[Dim] = [*x.symbols[:-1], 0]
     rows = axes_of((*x.shape[:-1], 1))
     lw.add(Top(rows, x.at(first), x.shape[-1], result.at(first), count, largest))
     return result

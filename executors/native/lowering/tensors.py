@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from attrs import frozen
@@ -106,7 +107,7 @@ class Tensor:
         position: dict[Symbol, Dim] = dict.fromkeys(self.symbols, 0)
         for old, new in _matching_groups(axes_of(self.shape), axes_of(shape)):
             flat = dense_offset(new)
-            if all(can_merge(offsets, outer[0], *inner) for outer, inner in zip(old, old[1:], strict=False)):
+            if all(can_merge(offsets, outer[0], *inner) for outer, inner in itertools.pairwise(old)):
                 position.update({symbol: flat for symbol, _ in old[-1:]})
                 continue
             if axes_of(self.shape, self.order())[-1] in old:
@@ -141,7 +142,7 @@ def _matching_groups(old: Axes, new: Axes) -> list[tuple[Axes, Axes]]:
         if i and (j := next(matches, None)) is not None:
             cuts.append((i, j))
     cuts.append((len(old), len(new)))
-    return [(old[i:k], new[j:m]) for (i, j), (k, m) in zip(cuts, cuts[1:], strict=False)]
+    return [(old[i:k], new[j:m]) for (i, j), (k, m) in itertools.pairwise(cuts)]
 
 
 def innermost(order: Order, axis: int) -> list[int]:

@@ -102,8 +102,8 @@ def share_out(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cy
 
     with f.when(threads.eq(1) | board.address.eq(0) | (pool.watch(Pool.ACTIVE) >= pool[Pool.WORKERS])):
         shares = least.min(items)
-        with f.range(0, shares) as share:
-            _run_share(frame, kernel, table, items, share, shares, 0)
+        with f.range(0, shares) as each:
+            _run_share(frame, kernel, table, items, each, shares, 0)
             breathe(shares)
         f.ret()
     team = threads.min(cycles // (MIN_SHARED // 2)).min(items)

@@ -1,0 +1,90 @@
+"""The places where native code saves work or memory in a way that could change a result."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from graph.lower import interpret
+from tests.native.harness import Native, graph_of, native, other_targets, whole
+
+ONE = np.array([1, 1])
+
+
+def kernels(compiled):
+    return [site.kernel.split()[0] for site in compiled.region().program.sites if site.kernel]
+
+
+def put(b, rows, i, row):
+    return b.op.ScatterND(rows, b.op.Reshape(i, ONE), row[None])
+
+
+BODIES = {
+    "nothing else reads it": lambda b, i, y, x: (put(b, y, i, x[i]), x),
+    "the update reads it": lambda b, i, y, x: (put(b, y, i, y[i - 1] + y[i] * 2), x),
+    "a view outlives the update": lambda b, i, y, x: (put(b, y, i, x[i] + 1), y[::-1] + x),
+    "the old value is carried too": lambda b, i, y, x: (put(b, y, i, x[i] + 1), y),
+    "a product reads it first": lambda b, i, y, x: (put(b, y, i, x[i]), (y @ whole("float32", 5, 5)) % 7),
+    "two updates": lambda b, i, y, x: (put(b, put(b, y, i, x[i]), i * 0, x[i] + 1), x),
+    "two updates of one value": lambda b, i, y, x: (put(b, y, i, x[i]), put(b, y, i * 0, x[i] + 1)),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_updates_in_place_leave_other_readers_the_old_values(name):
+    def write(b, y, x):
+        final = b.fori_loop(0, 4, lambda i, state: BODIES[name](b, i, *state), (y, x))
+        return *final, y + 0
+
+    native(write, "float32 n 5", "float32 n 5").check_sizes(n=[4, 9])
+
+
+def test_a_loop_does_not_copy_what_it_updates():
+    def write(b, y, x):
+        return b.fori_loop(0, 4, lambda i, y: put(b, y, i, x[i]), y)
+
+    assert kernels(native(write, "float32 n 5", "float32 n 5")) == ["map", "scatter"]
+
+
+@pytest.mark.parametrize("target", [None, *other_targets()])
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 16), (2, 16)])
+def test_quantised_weights_are_unpacked_in_the_kernel(bits, block, target):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(0, 2**bits, (3, block, 37), np.uint8)
+    scales = np.float32(2) ** rng.integers(-2, 2, (3, 1, 37)).astype(np.float32)
+    points = rng.integers(0, 2**bits, (3, 1, 37)).astype(np.float32)
+    compiled = native(
+        lambda b, x: b.op.matmul_coded(x, codes, scales, points, bits=bits) + 1,
+        f"float32 m {3 * block}",
+        target=target and other_targets()[target],
+    )
+    compiled.check_sizes(m=[50, 1, 2, 3, 4, 0])
+    assert kernels(compiled) == ["contraction"]
+
+
+@pytest.mark.parametrize("window", [(2,), (3,), (4,), (5,), (6,), (7,), (3, 3), (5, 5)])
+def test_winograd_keeps_float32_accuracy(window):
+    """Its error is within 2**-17 of the largest result, which is 64 roundings of it."""
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((64, 64, *window)).astype(np.float32)
+    x = rng.standard_normal((2, 64, *[400 if len(window) == 1 else 40] * len(window))).astype(np.float32)
+
+    def graph(dtype):
+        return graph_of(lambda b, x: b.op.Conv(x, w.astype(dtype)), f"{dtype} {' '.join(map(str, x.shape))}")
+
+    compiled = Native(graph("float32"))
+    (exact,) = interpret(graph("float64"), [x.astype(np.float64)])
+    assert "winograd" in kernels(compiled)
+    assert np.abs(compiled.run(x)[0] - exact).max() <= 2**-17 * np.abs(exact).max()
+
+
+def test_large_outputs_keep_their_values_while_the_memory_of_dead_ones_is_reused():
+    region, kept = native(lambda b, x: x + 1, "float32 n").region(), []
+    for k, size in enumerate([5000, 5001, 4000, 70000, 5000, 60000, 2049] * 3):
+        (y,) = region.run_sync((np.full(size, k, np.float32),))
+        assert y.flags.writeable and y.flags.c_contiguous
+        kept += [(k, y[1:])] * (k % 2)
+        del y
+        gc.collect()
+    region.close()
+    assert all((view == k + 1).all() for k, view in kept)
