@@ -23,8 +23,10 @@ def lower(
     *,
     optimistic: bool = True,
     rewrite: bool = True,
+    without: Collection[str] = (),
     bound: Collection[Symbol] = (),
     prefix: str = "?",
+    tracer: Callable[..., Tracer] = Tracer,
 ) -> Graph:
     """The graph as primitives, for inputs of the given types or of the declared ones.
 
@@ -32,9 +34,9 @@ def lower(
     graph's. An optimistic result may give two input axes one symbol, where a broadcast joins them.
     Whoever runs it must treat inputs that do not fit its parameters as a failed guard.
     """
-    given = [parameter.type for parameter in graph.parameters] if types is None else list(types)
+    given = declared = [parameter.type for parameter in graph.parameters] if types is None else list(types)
     while True:
-        b = Tracer(optimistic, rewrite=rewrite, prefix=prefix)
+        b = tracer(optimistic, rewrite=rewrite, without=without, prefix=prefix)
         b.scope.parameters = [evolve(p, type=t) for p, t in zip(graph.parameters, given, strict=True)]
         own = frozenset[Symbol]().union(*map(symbols_of, given)).difference(bound)
         b.scope.binds = sorted(own, key=lambda symbol: symbol.name)
@@ -44,7 +46,9 @@ def lower(
             if not b.assumed:
                 raise
             # The model may work for just the sizes that were assumed away.
-            return lower(graph, types, optimistic=False, rewrite=rewrite, bound=bound, prefix=prefix)
+            optimistic = False
+            given = declared
+            continue
         b.scope.outputs = [var.value for var in results]
         merged = _merge_axes([check.condition for check in b.assumed], own)
         if not merged:
@@ -71,9 +75,14 @@ def _merge_axes(assumptions: Sequence[Dim], axes: Collection[Symbol]) -> dict[Sy
     return merged
 
 
-def interpret(graph: Graph, arguments: Sequence[Any], draw: Callable[[], int] | None = None) -> list[Any]:
+def interpret(
+    graph: Graph,
+    arguments: Sequence[Any],
+    draw: Callable[[], int] | None = None,
+    tracer: Callable[..., Tracer] = Tracer,
+) -> list[Any]:
     """Runs a source graph node by node on NumPy, with no rewrites. `draw` gives 64-bit random keys."""
-    b = Tracer(draw=draw or (lambda: secrets.randbits(64)), rewrite=False)
+    b = tracer(draw=draw or (lambda: secrets.randbits(64)), rewrite=False)
     try:
         results = b.inline(
             graph, [Var(b, _constant(p, data)) for p, data in zip(graph.parameters, arguments, strict=True)]

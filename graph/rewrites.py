@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from graph import dims
 from graph.dims import Shape
 from graph.ir import Node, Result
 from graph.types import DType, TensorType, Type, is_float
-from graph.var import Emitter, Var
+from graph.var import Var
 
 Rule = Callable[..., Var | None]
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
@@ -29,10 +29,20 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
     return declare
 
 
-def simplify(b: Emitter, op: str, operands: list[Var], attributes: dict[str, Any], out: Type) -> Var | None:
+def names() -> list[str]:
+    return sorted({function.__name__ for functions in RULES.values() for function in functions})
+
+
+def simplify(
+    op: str, operands: list[Var], attributes: dict[str, Any], out: Type, without: Collection[str]
+) -> tuple[str, Var] | None:
+    """The name of the first rule that applies, and its result."""
     for function in RULES.get(op, ()):
-        if (result := function(out, *operands, **attributes)) is not None:
-            return result
+        if (
+            function.__name__ not in without
+            and (result := function(out, *operands, **attributes)) is not None
+        ):
+            return function.__name__, result
     return None
 
 
@@ -69,6 +79,22 @@ def merge_transposes(out: TensorType, x: Var, *, perm: tuple[int, ...]) -> Var |
 @rule("slice")
 def drop_whole_slice(out: TensorType, x: Var, *, starts: Shape, steps: Shape, sizes: Shape) -> Var | None:
     return x if sizes == x.shape and set(starts) <= {0} and set(steps) <= {1} else None
+
+
+@rule("slice")
+def multiply_only_last_row(
+    out: TensorType, x: Var, *, starts: Shape, steps: Shape, sizes: Shape
+) -> Var | None:
+    """As a decoder's logits are used. Other rows stay, since a model that takes one tends to take all."""
+    inner = producer(x, "matmul")
+    if inner is None or isinstance(x.shape[-2], int) or sizes != (*x.shape[:-2], 1, x.shape[-1]):
+        return None
+    if starts != (*[0] * (x.rank - 2), x.shape[-2] - 1, 0) or set(steps) != {1}:
+        return None
+    left, right = inner[1]
+    shape = (*left.shape[:-2], 1, left.shape[-1])
+    row = x.apply("slice", left, starts=starts[-left.rank :], steps=steps[-left.rank :], sizes=shape)
+    return x.apply("matmul", row, right)
 
 
 @rule("pad")

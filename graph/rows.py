@@ -192,7 +192,8 @@ def _reduce(batch: Symbol, node: Node, x: Rows, *, kind: str, axes: tuple[int, .
 
 @_rule("accumulate")
 def _accumulate(batch: Symbol, node: Node, x: Rows, *, kind: str, axis: int) -> Mark:
-    return _reduce(batch, node, x, kind=kind, axes=(axis,))
+    _require(x.axis != axis, f"takes a running {kind} over the rows")
+    return x
 
 
 @_rule("top")

@@ -136,8 +136,10 @@ class Batcher:
         run, network = Run(blocking=False), self.network
         stacking = await run.offload(partial(Stacking.of, network.model, self._axes, self._pad))
         if stacking.padded:
-            example = None if self._example is None else await network._convert(self._example, run)
-            await require_inert(stacking, network.run, example and [example[name] for name in stacking.names])
+            example = None
+            if self._example is not None:
+                example = picker(stacking.names)(await network._convert(self._example, run))
+            await require_inert(stacking, network.run, example)
         self._stacking, self._pick, self._arity = stacking, picker(stacking.names), len(stacking.names)
         self._shared = [position for position, axis in enumerate(stacking.axes) if axis is None]
         self._max_rows = min(self._max_rows, stacking.batch.high)

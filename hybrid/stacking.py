@@ -79,7 +79,7 @@ class Stacking:
             tuple(_fill(model, name, pad[name]) if name in pad else None for name in tensors),
             batch,
             padded,
-            tuple(mark and mark.axis for mark in marks),
+            tuple(mark.axis if mark else None for mark in marks),
             tuple(shapes),
         )
 
@@ -116,7 +116,7 @@ class Stacking:
                 stacked[name] = np.concatenate(parts, axis) if fill is None else _padded(parts, axis, fill)
         return stacked
 
-    def split(self, outputs: Mapping[str, Array], forms: Sequence[Form]) -> list[dict[str, Any]]:
+    def split(self, outputs: Mapping[str, Any], forms: Sequence[Form]) -> list[dict[str, Any]]:
         """Copies, since a view would keep the whole batch alive and show one caller the rows of another."""
         results: list[dict[str, Any]] = [{} for _ in forms]
         total = sum([form.rows for form in forms])
@@ -155,7 +155,7 @@ def _fill(model: HybridModel, name: str, value: Any) -> Array:
 def _places(types: Mapping[str, TensorType], axes: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(axes, Mapping) or not axes:
         raise OptionError(f"axes must give the batch axis of some of the inputs {list(types)}, not {axes!r}")
-    places = {}
+    places: dict[str, int] = {}
     for name, axis in axes.items():
         if name not in types:
             raise OptionError(f"axes: {name!r} is no input{suggestion(name, types)}; they are {list(types)}")

@@ -76,6 +76,11 @@ CASES = {
         (lambda x: cut(x, sizes=(N, 2)), ["slice"]),
         (lambda x: cut(x, sizes=(3, 3)), ["slice"]),
     ],
+    "multiply_only_last_row": [
+        (lambda x: cut(x.apply("matmul", x, TABLE), (N - 1, 0), sizes=(1, 2)), ["slice", "matmul"]),
+        (lambda x: cut(x.apply("matmul", x, TABLE), (0, 0), sizes=(1, 2)), ["matmul", "slice"]),
+        (lambda x: cut(x.apply("matmul", x, TABLE), (N - 1, 1), sizes=(1, 1)), ["matmul", "slice"]),
+    ],
     "drop_idle_pad": [
         (lambda x: pad(x, (0, 0), (0, 0)), []),
         (lambda x: pad(x, (0, 0), (0, 1)), ["pad"]),
