@@ -135,7 +135,8 @@ class Function:
             self.module.declare(
                 callee, f"declare {returned} @{callee}({', '.join(reg.type for reg in regs)})"
             )
-        text = f"call {returned} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, regs))})"
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        text = f"call {returned} {name}({', '.join(map(str, regs))})"
         if result is None:
             self.line(text)
             return self.const(0)

@@ -16,13 +16,22 @@ from executors.native.kernels.winograd import IMAGE, Axis, Winograd
 from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
 from executors.native.lowering.tensors import Tensor, axes_of, innermost
-from executors.native.scalars import Buffer, Scalar, axis_symbol, axis_symbols, cast, number, substitution
+from executors.native.scalars import (
+    Buffer,
+    Scalar,
+    axis_symbol,
+    axis_symbols,
+    cast,
+    index,
+    number,
+    substitution,
+)
 from executors.native.statements import Axes, merge_axes
 from graph import dims
 from graph.dims import Dim, Shape
 from graph.ir import Constant, Node, Value
 from graph.primitives.reduction import identity
-from graph.types import FLOAT32, INT32, Array, DType
+from graph.types import BOOL, FLOAT32, INT32, Array, DType
 
 Ints = tuple[int, ...]
 MAX_TAPS = 512
@@ -184,24 +193,34 @@ def pool(lw: Lowering, node: Node, x: Tensor, *, kind: str, window: Ints, **geom
     return _window(lw, x, None, shape, kind, window, **geometry)
 
 
-def _planar_pool(
-    lw: Lowering, x: Tensor, shape: Shape, kind: str, window: Ints, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
-) -> Tensor:  # fmt: skip
-    """Where the channels are not innermost, vectors run along the rows of shifted views."""
-    wide = widened(x)
-    if {*before, *after} != {0}:
-        fill = number(identity(kind, wide.dtype), wide.dtype)
-        wide = padded(lw, wide, fill, (0, 0, *before), (0, 0, *after), "constant", x.order())
-    wide, (image, channel, *places) = lw.view(wide), x.symbols
-
-    def seen(tap: Ints) -> Scalar:
-        axes = zip(places, strides, tap, dilations, strict=True)
-        return wide.moved(
-            shape, [image, channel, *(at * step + k * gap for at, step, k, gap in axes)]
-        ).element
-
-    total = reduce(lambda a, b: Scalar(COMBINERS[kind], wide.dtype, (a, b)), map(seen, np.ndindex(window)))
-    return lw.copy(_converted(Tensor(shape, total), x.dtype), x.order())
+def _planar_pool(lw: Lowering, x: Tensor, shape: Shape, kind: str, window: Ints, **geometry: Ints) -> Tensor:
+    """Where the channels are not innermost, each axis is pooled in turn, with vectors along the rows."""
+    wide, order = widened(x), x.order()
+    fill = number(identity(kind, wide.dtype), wide.dtype)
+    settings = zip(
+        window, *(geometry[name] for name in ("strides", "dilations", "before", "after")), strict=True
+    )
+    for axis, (taps, step, gap, low, high) in enumerate(settings, 2):
+        size, symbol = wide.shape[axis], wide.symbols[axis]
+        # Across the rows a tap can be clamped and ignored, provided that the axis cannot be empty.
+        clamps = (
+            (low, high) != (0, 0)
+            and axis < x.rank - 1
+            and dims.proves(dims.at_least((taps - 1) * gap, low + high))
+        )
+        if (low, high) != (0, 0) and not clamps:
+            before, after = (tuple(amount * (k == axis) for k in range(x.rank)) for amount in (low, high))
+            wide, low = padded(lw, wide, fill, before, after, "constant", order), 0
+        wide = lw.view(wide) if (taps - 1) * gap >= step else wide
+        pooled, terms = (*wide.shape[:axis], shape[axis], *wide.shape[axis + 1 :]), []
+        for tap in range(taps):
+            place = (0 if shape[axis] == 1 else symbol) * step + tap * gap - low
+            read = dims.maximum(dims.minimum(place, size - 1), 0) if clamps else place
+            term = wide.moved(pooled, [*wide.symbols[:axis], read, *wide.symbols[axis + 1 :]]).element
+            present = cast(index(dims.equal(place, read)), BOOL)
+            terms.append(Scalar("where", wide.dtype, (present, term, fill)) if clamps else term)
+        wide = Tensor(pooled, reduce(lambda a, b: Scalar(COMBINERS[kind], fill.dtype, (a, b)), terms))
+    return lw.copy(_converted(wide, x.dtype), order)
 
 
 @lowers("conv")

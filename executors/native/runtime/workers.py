@@ -36,6 +36,9 @@ def _field(claims: Reg, position: int) -> Reg:
 def _run_share(
     frame: Words, kernel: Reg, table: Reg, items: Reg, share: Reg, shares: Reg, thread: Reg | int
 ) -> None:
+    """The second half is numbered backward, so that a helper too moves forward through memory."""
+    half = (shares + 1) >> 1
+    share = (share < half).select(share, half + shares - 1 - share)
     with kernel.f.when(frame.watch(Frame.STATUS).eq(0)):
         kernel.f.call(
             kernel, frame.address, table, items * share // shares, items * (share + 1) // shares, thread
