@@ -12,7 +12,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from graph import dims
-from graph.dims import Dim, Shape, Symbol
+from graph.dims import Call, Dim, Shape, Symbol
 from graph.errors import ModelError
 from graph.ir import Check, Graph, Node, Value
 from graph.registry import Primitive
@@ -79,8 +79,16 @@ def follow_rows(graph: Graph, batch: Symbol, marks: Sequence[Mark]) -> list[Mark
 def _admit(checks: Sequence[Check], batch: Symbol) -> None:
     """Other checks can only make a batch fail, but a guard changes what the graph means."""
     for check in checks:
-        if check.guard and batch in dims.symbols_in(check.condition):
+        if check.guard and batch in dims.symbols_in(check.condition) and not _caps(check.condition, batch):
             raise ModelError(f"cannot batch this model: {check.origin} depends on the number of rows")
+
+
+def _caps(condition: Dim, batch: Symbol) -> bool:
+    """Whether a condition that holds for a batch holds for each part of it too."""
+    if not isinstance(condition, Call) or condition.function != "not_negative":
+        return False
+    (room,) = condition.args
+    return dims.proves(dims.at_least(room, dims.substitute(room, {batch: batch + 1})))
 
 
 def _visit(batch: Symbol, node: Node, marks: list[Mark]) -> list[Mark]:
