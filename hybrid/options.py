@@ -13,7 +13,7 @@ from graph import rewrites
 from graph.errors import OptionError
 from graph.ir import Graph
 from graph.python import PythonOp, embedded_ops, op
-from hybrid.ranges import Ranges, parse_ranges
+from hybrid.ranges import Ranges, parse_ranges, write_ranges
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
@@ -98,6 +98,8 @@ class Options:
     ops: tuple[tuple[str, PythonOp], ...] = field(
         default=(), metadata=_parsed_by(_operators, shapes_plan=True)
     )
+    enable_compress_weight: bool = field(default=False, metadata=_parsed_by(_flag))
+    compress_weight_conf: tuple[str, ...] | None = field(default=None, metadata=_parsed_by(_names))  # nodes
     enable_single_stream: bool = field(default=False, metadata=_parsed_by(_flag))
     threads: int | None = field(default=None, metadata=_parsed_by(_integer(1)))
     seed: int | None = field(default=None, metadata=_parsed_by(_integer(0)))
@@ -118,6 +120,15 @@ class Options:
             except ValueError as error:
                 raise OptionError(f"{name} must be {error}, not {value!r}") from None
         return cls(**parsed)
+
+    def saved(self) -> dict[str, Any]:
+        """The options that define the built model, as JSON holds them and as `parse` takes them back."""
+        saved: dict[str, Any] = {"opt_level": self.opt_level} if self.opt_level != 1 else {}
+        if self.input_shape_range:
+            saved["input_shape_range"] = write_ranges(self.input_shape_range)
+        return saved | {
+            name: list(v) for name in ("outputs", "disable_rewrites") if (v := getattr(self, name))
+        }
 
     def with_ops_of(self, graph: Graph) -> Options:
         """Adds the functions that a `GraphBuilder` recorded, which no copy of the graph will hold."""

@@ -93,3 +93,17 @@ def _parse_named(text: str) -> Ranges:
             _refuse(f"{name!r} is given twice")
         found[name] = parse_shape(shape)
     return tuple(found.items())
+
+
+def write_ranges(ranges: Ranges) -> Any:
+    """As JSON holds them, in a form that `parse_ranges` takes."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, range):
+            return plain(parse_axis(item))
+        if isinstance(item, tuple | list):
+            return list(map(plain, item))
+        return int(item) if isinstance(item, Integral) else item
+
+    written = {key: plain(item) for key, item in ranges}
+    return list(written.values()) if 0 in written else written
