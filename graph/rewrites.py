@@ -68,6 +68,23 @@ def merge_reshapes(out: TensorType, x: Var, *, shape: Shape) -> Var | None:
     return inner[1][0].reshape(shape) if inner else None
 
 
+@rule("reshape")
+def transpose_without_flattening(out: TensorType, x: Var, *, shape: Shape) -> Var | None:
+    """PyTorch's exporter flattens batch and heads to swap the last axes of the keys, which costs a copy."""
+    swap = producer(x, "transpose")
+    flatten = producer(swap[1][0], "reshape") if swap else None
+    if swap is None or flatten is None or swap[0].attributes["perm"] != _last_two_swapped(x.rank):
+        return None
+    (flat,), (source,) = swap[1], flatten[1]
+    if source.shape[-2:] != flat.shape[-2:] or shape != (*source.shape[:-2], *x.shape[-2:]):
+        return None
+    return source.transpose(_last_two_swapped(source.rank))
+
+
+def _last_two_swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
 @rule("transpose")
 def merge_transposes(out: TensorType, x: Var, *, perm: tuple[int, ...]) -> Var | None:
     if perm == tuple(range(x.rank)):

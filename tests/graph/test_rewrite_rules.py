@@ -47,6 +47,11 @@ def one_hot(x, labels=(0, 1, 2), table=TABLE, shape=(3 * N, 1), dtype=np.int32):
     return x.apply("matmul", (ids == np.array(labels, dtype)).astype(np.float32), table)
 
 
+def swap_flattened(x, flat=(10, N, 3), perm=(0, 2, 1), shape=(2, 5, 3, N)):
+    return x.expand((2, 5, N, 3)).reshape(flat).transpose(perm).reshape(shape)
+
+
+FLATTENED = ["reshape", "transpose", "reshape"]
 ONES = np.ones((1, 1, 1), np.float32)
 IDS = ["abs", "less", "where", "cast"]
 PRODUCT = ["equal", "cast", "matmul"]
@@ -64,6 +69,13 @@ CASES = {
             lambda x: x.reshape((3, N)).transpose((1, 0)).reshape((3 * N,)),
             ["reshape", "transpose", "reshape"],
         ),
+    ],
+    "transpose_without_flattening": [
+        (swap_flattened, ["expand", "transpose"]),
+        (lambda x: swap_flattened(x, flat=(10, 3, N)), ["expand", *FLATTENED]),
+        (lambda x: swap_flattened(x, perm=(2, 0, 1)), ["expand", *FLATTENED]),
+        (lambda x: swap_flattened(x, shape=(5, 2, 3, N)), ["expand", *FLATTENED]),
+        (lambda x: swap_flattened(x, shape=(2, 5, N, 3)), ["expand", *FLATTENED]),
     ],
     "merge_transposes": [
         (lambda x: x.transpose((1, 0)).transpose((1, 0)), []),
