@@ -16,11 +16,13 @@ from executors.native.completion import Mailbox, mailbox
 from executors.native.llvm.jit import link
 from executors.native.pool import cores, runtime, words
 from executors.native.program import Program, Site
-from executors.native.runtime.layout import Frame, Mode, Shelf
+from executors.native.runtime.layout import TINY, Frame, Mode, Shelf
 from graph.dims import Symbol
 from graph.types import Array
 
 MAX_IDLE_FRAMES = 256
+# With this many runs in flight the workers stay awake, so posting one costs little more than these cycles.
+CROWDED, POSTING_CYCLES = 8, 15_000
 
 
 class _Context:
@@ -96,8 +98,13 @@ class Region:
         self._idle.append(context)
         return result  # type: ignore[return-value]
 
-    async def run(self, arrays: tuple[Any, ...], yields: bool = False) -> tuple[Array, ...] | None:
-        """With `yields`, the loop turns once even if the work is done in place."""
+    async def run(
+        self, arrays: tuple[Any, ...], yields: bool = False, crowd: int = 1
+    ) -> tuple[Array, ...] | None:
+        """With `yields`, the loop turns once even if the work is done in place.
+
+        `crowd` counts the runs in flight, all of which may want the loop's thread in the same turn.
+        """
         loop = asyncio.get_running_loop()
         box = mailbox(loop)
         try:
@@ -105,6 +112,7 @@ class Region:
         except IndexError:
             context = self._context()
         context.words[Frame.PIPE] = box.writer
+        context.words[Frame.IN_PLACE] = TINY if crowd < CROWDED else POSTING_CYCLES
         try:
             result: tuple[Array, ...] | int | None = context.begin(arrays)
         except BaseException:  # Ctrl-C surfaces as the call returns, and a worker may have the frame by then

@@ -192,5 +192,10 @@ def can_merge(offsets: Iterable[Dim], outer: Symbol, inner: Symbol, extent: Dim)
 
 def typical(dim: Dim, chosen: Mapping[Symbol, int] | None = None) -> int:
     """The value at sizes that are neither tiny nor huge. It guides choices that affect speed alone."""
-    sizes = {s: 0 if is_axis(s) else max(s.low, min(s.high, 224)) for s in dims.symbols_in(dim)}
+    usual = dict.fromkeys(dims.symbols_in(dim), 224)
+    # A length that strides divide by hundreds, as in speech models, must not come out as 0 or 1.
+    for atom in (atom for atoms, _ in dims.terms_of(dim) for atom in atoms if isinstance(atom, Call)):
+        if atom.function == "floordiv" and isinstance(divisor := atom.args[1], int):
+            usual.update({s: max(usual[s], 7 * divisor) for s in atom.symbols})
+    sizes = {s: 0 if is_axis(s) else max(s.low, min(s.high, size)) for s, size in usual.items()}
     return int(dims.evaluate(dim, {**sizes, **(chosen or {})}))

@@ -62,7 +62,7 @@ def test_quantised_weights_are_unpacked_in_the_kernel(bits, block, target):
     assert kernels(compiled) == ["contraction"]
 
 
-@pytest.mark.parametrize("window", [(2,), (3,), (4,), (5,), (6,), (7,), (3, 3), (5, 5)])
+@pytest.mark.parametrize("window", [(2,), (3,), (4,), (5,), (6,), (7,), (11,), (16,), (1, 7), (3, 3), (5, 5)])
 def test_winograd_keeps_float32_accuracy(window):
     """Its error is within 2**-17 of the largest result, which is 64 roundings of it."""
     rng = np.random.default_rng(0)
@@ -88,3 +88,13 @@ def test_large_outputs_keep_their_values_while_the_memory_of_dead_ones_is_reused
         gc.collect()
     region.close()
     assert all((view == k + 1).all() for k, view in kept)
+
+
+def test_a_length_that_a_long_stride_divides_still_takes_an_epilogue():
+    def frames(b, samples):
+        features = b.op.Conv(samples, whole("f4", 16, 1, 640), strides=[320]).transpose(0, 2, 1)
+        return b.op.Relu(features @ whole("f4", 16, 32) + 1)
+
+    compiled = native(frames, "float32 batch 1 n")
+    compiled.check_sizes(batch=[2, 1], n=[2000, 640])
+    assert kernels(compiled) == ["contraction", "contraction"]

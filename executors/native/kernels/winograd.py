@@ -27,7 +27,7 @@ from graph import dims
 from graph.dims import Dim, Symbol
 
 SPOILED = Symbol("@spoiled", 0, 1)
-IMAGE = Symbol("@image")
+IMAGE, SEGMENT = Symbol("@image"), Symbol("@segment")
 BLOCK_BYTES = 128 << 10  # of transformed inputs
 CACHED_BYTES = 1 << 20
 SUMS_BYTES = 32 << 10
@@ -35,10 +35,14 @@ SUMS_BYTES = 32 << 10
 
 @frozen
 class Axis:
-    """A spatial axis. With dilation, a patch takes every `gap`th position, and `gap` patches interleave."""
+    """A spatial axis. With dilation, a patch takes every `gap`th position, and `gap` patches interleave.
+
+    A long filter is cut into `segments`, which count as more channels.
+    """
 
     number: int
     filtering: Filtering
+    segments: int
     gap: int
     before: Dim
     inputs: Dim
@@ -60,7 +64,8 @@ class Axis:
 
     @property
     def input(self) -> Dim:
-        return self.output - self.before
+        segment = SEGMENT * self.filtering.taps * self.gap if self.segments > 1 else 0
+        return self.output + segment - self.before
 
 
 @define(eq=False)
@@ -72,8 +77,16 @@ class Winograd(Blocked):
     packed: Buffer
     images: Dim
     axes: Sequence[Axis]
-    depth: int
+    channels: int
     columns: int
+
+    @property
+    def _segments(self) -> int:
+        return max(axis.segments for axis in self.axes)
+
+    @property
+    def depth(self) -> int:
+        return self.channels * self._segments
 
     @property
     def width(self) -> Dim:
@@ -152,8 +165,9 @@ class Winograd(Blocked):
             position.set(item + (last - first))
             patch, count = even_share(code, volume(self._patches), tile.rows, self._blocks, number)
             stop = patch + count
-            with traverse(code, self._patches, patch, stop) as (at, flat):
-                self._transform_input(code, at, planes.at((flat - patch) * self.depth, F32))
+            with traverse(code, self._patches, patch, stop) as (at, flat), f.range(0, self._segments) as k:
+                place = planes.at((flat - patch) * self.depth + k * self.channels, F32)
+                self._transform_input(code, {**at, SEGMENT: k}, place)
             with f.range(first, last, together) as start:
                 limit = last.min(start + together)
                 with f.range(start, limit) as index, f.range(0, points) as point:
@@ -173,14 +187,14 @@ class Winograd(Blocked):
 
     def _transform_input(self, code: Code, at: Bindings, place: Reg) -> None:
         f, members = code.f, self._members("points")
-        table, zeros = f.reserve(self._points * 8), f.symbol(f.module.constant(bytes(self.depth * 4)))
+        table, zeros = f.reserve(self._points * 8), f.symbol(f.module.constant(bytes(self.channels * 4)))
         with nested(code, members, at) as here:
             address = code.pointer(self.source.buffer).at(code.dim(self.source.offset, here), F32)
             present = inside(code, [(axis.input, axis.inputs) for axis in self.axes], here)
             f.store(table.at(code.dim(dense_offset(members), here), PTR), present.select(address, zeros))
         filterings = tuple(axis.filtering for axis in self.axes)
         function = f.module.shared(("inputs", filterings), partial(_input_function, f.module, filterings))
-        f.call(function, table, self.depth, place, self._plane)
+        f.call(function, table, self.channels, place, self._plane)
 
     def _finish_patch(
         self, code: Code, at: Bindings, sums: Reg, plane: int, stride: int, start: Reg, stop: Reg

@@ -3,7 +3,7 @@
 import numpy as np
 from attrs import frozen
 
-from executors.native.lowering import basic, contractions, control, indexing
+from executors.native.lowering import basic, control, indexing, products, windows
 from executors.native.lowering.context import RULES, Lowering, shape_of
 from executors.native.lowering.fusion import fuse
 from executors.native.lowering.memory import MemoryPlan, plan_memory
@@ -15,7 +15,7 @@ from graph import dims
 from graph.ir import Graph, Node
 from graph.types import FLOAT64, TensorType
 
-__all__ = ["LoweredRegion", "basic", "can_lower", "control", "indexing", "lower_region"]
+__all__ = ["LoweredRegion", "basic", "can_lower", "control", "indexing", "lower_region", "products"]
 
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIqQfd"))
 _HALF = np.dtype(np.float16)
@@ -33,7 +33,7 @@ def can_lower(node: Node, target: Target) -> bool:
     ):
         return False
     if node.op in ("conv", "pool"):
-        return contractions.supports_window(node.attributes.get("window") or shape_of(node.inputs[1])[2:])
+        return windows.supports_window(node.attributes.get("window") or shape_of(node.inputs[1])[2:])
     if node.op == "loop":
         stacked = (shape_of(value)[1:] for value in node.outputs[node.attributes["carried"] :])
         if any(not dims.symbols_in(shape).isdisjoint(node.binds) for shape in stacked):

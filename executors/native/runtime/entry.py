@@ -76,7 +76,7 @@ def begin(f: Function, handle: Reg, arrays: Reg) -> None:
     """Runs in place what the sizes show to be tiny. If a loop then goes on, a worker starts it over."""
     frame = _frame(f, handle)
     _prepare(frame, arrays, Mode.ATTEMPT)
-    with f.when(frame[Frame.ESTIMATE] <= TINY):
+    with f.when(frame[Frame.ESTIMATE] <= frame[Frame.IN_PLACE]):
         execute(f, frame)
         with f.when(frame[Frame.STATUS].ne(Stop.TOO_LONG)):
             f.ret(conclude(f, frame))

@@ -33,6 +33,7 @@ class Frame(IntEnum):
     SHELF = 19
     BLOCKS = 20
     LATE_OUTPUTS = 21  # whether `finish` reads the workspace
+    IN_PLACE = 22  # the largest estimate that `begin` runs itself
     END = 24
 
 

@@ -1,0 +1,131 @@
+"""Rules for matrix products."""
+
+import numpy as np
+from attrs import evolve
+
+from executors.native.kernels.contraction import Contraction
+from executors.native.kernels.tile import Tile, choose_tile, integer_group
+from executors.native.lowering.basic import padded, reduced, widened
+from executors.native.lowering.context import Lowering, lowers, shape_of
+from executors.native.lowering.tensors import Tensor, axes_of
+from executors.native.scalars import (
+    Buffer,
+    Scalar,
+    axis_symbol,
+    axis_symbols,
+    cast,
+    number,
+    substitution,
+)
+from executors.native.statements import merge_axes
+from graph import dims
+from graph.dims import Shape
+from graph.ir import Constant, Node, Value
+from graph.types import FLOAT32, INT32, Array, DType
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    return Tensor(x.shape, cast(x.element, dtype))
+
+
+def prepack(lw: Lowering, value: Value, matrices: Array, tile: Tile) -> tuple[Buffer, Tile]:
+    """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
+    tile = tile.storing(matrices)
+    key = value, matrices.shape, matrices.strides, tile
+    if key not in lw.packed:
+        data = tile.pack(matrices)
+        lw.packed[key] = Buffer(data.dtype, data.shape, external=True, data=data)
+    return lw.packed[key], tile
+
+
+def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: Shape, dtype: DType) -> Tensor:
+    """`x @ y`, accumulated in `dtype`. `weights` is the constant behind `y`, if that is a plain matrix."""
+    kernel = _contraction(lw, x, y, shape, dtype)
+    if isinstance(weights, Constant):
+        matrix = weights.data.reshape(1, *weights.data.shape[-2:])
+        kernel.packed, kernel.tile = prepack(lw, weights, matrix, kernel.tile)
+    return Tensor.dense(kernel.result, shape)
+
+
+def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType) -> Contraction:
+    rank, depth, columns = len(shape), x.shape[-1], shape[-1]
+    x = lw.strided(x, (), x.rank - 1)
+    leading = axes_of((*shape[:-1], 1))
+    row, step = axis_symbol(1), axis_symbol(rank)
+    left, right = x.at([*x.symbols[:-1], 0]), y.at([*y.symbols[:-2], step, axis_symbol(0)])
+    shared = max(
+        (k + 1 for k, (symbol, _) in enumerate(leading) if symbol is not row and symbol in right.symbols),
+        default=0,
+    )
+    rows, dropped = merge_axes(leading[shared:], [left.offset])
+    tile = choose_tile(lw.target, dtype, columns, x.dtype)
+    left, batch = substitution(dropped)(left), leading[:shared]
+    kernel = Contraction(Buffer(dtype, shape), tile, left, right, batch, rows, (), depth, step, columns)
+    lw.add(kernel)
+    return kernel
+
+
+def _dot(lw: Lowering, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
+    """A product with one row or column, as a reduction, which packs nothing."""
+    full = (*shape[:-1], x.shape[-1], shape[-1])
+    *batch, row, step, column = axis_symbols(len(full))
+    left = x.moved(full, [*batch[len(batch) - x.rank + 2 :], row, step])
+    right = y.moved(full, [*batch[len(batch) - y.rank + 2 :], step, column])
+    return lw.reshape(
+        reduced(
+            lw, Tensor(full, Scalar("mul", x.dtype, (left.element, right.element))), "sum", [len(full) - 2]
+        ),
+        shape,
+    )
+
+
+def _is_matrix(value: Value | None) -> bool:
+    return isinstance(value, Constant) and value.data.size > 0 and dims.product(value.data.shape[:-2]) == 1
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.transposed([*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+@lowers("matmul")
+def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    (left, right), shape, dtype = node.inputs, shape_of(node.outputs[0]), x.dtype
+    x, y = widened(x), widened(y)
+    if _is_matrix(right) and shape[-1] != 1:
+        result = _product(lw, x, y, right, shape, x.dtype)
+    elif isinstance(left, Constant) and _is_matrix(left) and shape[-2] != 1:
+        flipped = Constant.of(left.data.swapaxes(-1, -2))
+        result = _swapped(
+            _product(lw, _swapped(y), _swapped(x), flipped, (*shape[:-2], shape[-1], shape[-2]), x.dtype)
+        )
+    elif 1 in shape[-2:] or 0 in (*shape, x.shape[-1]):
+        result = _dot(lw, x if shape[-1] == 1 else lw.view(x), y if shape[-2] == 1 else lw.view(y), shape)
+    else:
+        result = _product(lw, x, lw.view(y), None, shape, x.dtype)
+    return converted(result, dtype)
+
+
+@lowers("matmul_coded")
+def matmul_coded(lw: Lowering, node: Node, x: Tensor, codes: Tensor, *_: Tensor, bits: int) -> Tensor:
+    shape, arrays = shape_of(node.outputs[0]), [v.data for v in node.inputs[1:] if isinstance(v, Constant)]
+    kernel = _contraction(lw, x, Tensor((x.shape[-1], shape[-1]), number(0, FLOAT32)), shape, FLOAT32)
+    kernel.tile = evolve(kernel.tile, block=arrays[0].shape[1], bits=bits)
+    data = kernel.tile.pack_codes(*arrays)
+    kernel.packed = Buffer(data.dtype, data.shape, external=True, data=data)
+    return Tensor.dense(kernel.result, shape)
+
+
+@lowers("matmul_integer")
+def matmul_integer(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    shape, weights, group = shape_of(node.outputs[0]), node.inputs[1], 1
+    if 0 in (*shape, x.shape[-1]):
+        return Tensor(shape, number(0, INT32))
+    if isinstance(weights, Constant) and _is_matrix(weights):
+        group = integer_group(lw.target, weights.data.reshape(weights.data.shape[-2:]))
+    if group == 1:
+        return _product(lw, converted(x, INT32), converted(lw.view(y), INT32), None, shape, INT32)
+    x = converted(x, np.dtype(np.uint8 if group == 4 else np.int16))
+    if (spare := -y.shape[-2] % group) != 0:
+        nothing = (0,) * x.rank
+        x = padded(lw, x, number(0, x.dtype), nothing, (*nothing[1:], spare), "constant", range(x.rank))
+    return _product(lw, x, y, node.inputs[1], shape, INT32)
