@@ -154,7 +154,8 @@ class HybridModelExecutor:
             arity, pick, region, names = direct
             try:
                 arrays = pick(feeds) if key is None else (*pick(feeds), _region_key(key))
-                if len(feeds) == arity and (outputs := await region.run(arrays, True)) is not None:
+                crowd = len(self._flights.active)
+                if len(feeds) == arity and (outputs := await region.run(arrays, True, crowd)) is not None:
                     return dict(zip(names, outputs))  # noqa: B905
             except GuardFailure:
                 skip = 1
