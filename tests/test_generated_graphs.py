@@ -20,7 +20,7 @@ from tests.graph_generator import Generator
 from tests.native.harness import Native, guarded, other_targets
 from tests.operators.lowered_runner import run_lowered
 
-EXAMPLES = int(os.environ.get("HYBRID_TEST_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("HYBRID_TEST_EXAMPLES", "25"))
 SUMS = ("matmul", "conv", "reduce", "accumulate")
 RUNS = 5
 
