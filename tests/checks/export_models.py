@@ -91,6 +91,29 @@ def distilgpt2():
     )
 
 
+def distilgpt2_step():
+    """With a cache of keys and values, which is empty for the prompt."""
+
+    def call(model, ids, mask, *past):
+        cache = hf.DynamicCache()
+        for layer in range(6):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(ids, attention_mask=mask, past_key_values=cache).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+    def request(batch, new, old):
+        given = {"input_ids": tokens(batch, new), "attention_mask": np.ones((batch, old + new), int)}
+        return given | {f"past_{k}": floats(batch, 12, old, 64) for k in range(12)}
+
+    return Export(
+        hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
+        call,
+        ["logits", *(f"present_{k}" for k in range(12))],
+        [TOKENS, {0: "batch", 1: "total"}, *[{0: "batch", 2: "past"}] * 12],
+        [request(*size) for size in [(2, 3, 7), (1, 1, 100), (1, 20, 0), (4, 1, 1)]],
+    )
+
+
 def vit():
     return Export(
         hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
@@ -236,6 +259,7 @@ def writers() -> dict[str, Callable[[Path], None]]:
         resnet50,
         distilbert,
         distilgpt2,
+        distilgpt2_step,
         dinov2,
         whisper_encoder,
         whisper_decoder,
