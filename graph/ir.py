@@ -8,7 +8,7 @@ nested under the place that binds them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from attrs import Factory, define, frozen
@@ -17,6 +17,9 @@ from graph.dims import Dim, Symbol, evaluate, symbols_in
 from graph.errors import GuardFailure, NodeError
 from graph.registry import Operator
 from graph.types import Type, UnknownType, symbols_of, type_of
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 @define(eq=False, repr=False)
@@ -178,6 +181,17 @@ class Graph:
             yield node
             for graph in node.subgraphs:
                 yield from graph.walk()
+
+    def to_networkx(self) -> nx.MultiDiGraph[str]:
+        """The nodes, those of subgraphs included, with an edge for each use of a value."""
+        from graph.analysis.analysis import GraphAnalysis
+
+        return GraphAnalysis(self).to_networkx()
+
+    def _repr_html_(self) -> str:
+        from graph.analysis.analysis import GraphAnalysis
+
+        return GraphAnalysis(self)._repr_html_()
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes)} nodes)"

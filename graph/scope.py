@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from attrs import Factory, define, evolve
 
@@ -84,3 +85,16 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
             values.update(node.inputs)
             symbols.update(node.free_symbols)
     return kept[::-1]
+
+
+def with_arguments(graph: Graph, arguments: Sequence[Value]) -> Graph:
+    """The graph with constants in place of some parameters. Its nodes' results keep their identity."""
+    fixed: dict[Any, Value] = {p: v for p, v in zip(graph.parameters, arguments, strict=True) if v is not p}
+    if not fixed:
+        return graph
+    return evolve(
+        graph,
+        parameters=[p for p in graph.parameters if p not in fixed],
+        nodes=[evolve(node, inputs=tuple(fixed.get(v, v) for v in node.inputs)) for node in graph.nodes],
+        outputs=[fixed.get(value, value) for value in graph.outputs],
+    )

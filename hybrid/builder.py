@@ -15,7 +15,7 @@ from graph.ir import Constant, Graph, Node, Value
 from graph.lower import lower
 from graph.python import bind_ops, embedded_ops, python_ops
 from graph.registry import Operator
-from graph.scope import live_nodes
+from graph.scope import live_nodes, with_arguments
 from graph.types import Type
 from hybrid.inputs import Input, describe, symbolic_types
 from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
@@ -58,10 +58,10 @@ class HybridModelBuilder:
 
         `types` replace those of the plan's arguments.
         """
-        return self._lower(*self._select(), types)
+        return self._lower(*self.select(), types)
 
     def build(self) -> HybridModel:
-        graph, inputs, variables = self._select()
+        graph, inputs, variables = self.select()
         lowered = self._lower(graph, inputs, variables)
         growths: tuple[Growth, ...] = ()
         if self.variant.grown:
@@ -85,7 +85,7 @@ class HybridModelBuilder:
     def _is_argument(self, spec: Input) -> bool:
         return spec.is_used and (not spec.has_default or spec.name in self.variant.overridden)
 
-    def _select(self) -> tuple[Graph, list[Input], list[State]]:
+    def select(self) -> tuple[Graph, list[Input], list[State]]:
         """The graph with only what the chosen outputs need, its inputs and its variables."""
         graph, variables = _with_ops(self.graph, self.options), self.graph.metadata.get("variables", ())
         own, state = (len(items) - len(variables) for items in (graph.parameters, graph.outputs))
@@ -121,7 +121,7 @@ class HybridModelBuilder:
         arguments = tuple(p if p in taken else Constant.of(p.default, p.name) for p in graph.parameters)
         attempt = partial(
             lower,
-            _with_arguments(graph, arguments),
+            with_arguments(graph, arguments),
             types or symbolic_types(list(taken.values()), trust_names=self.variant.trust_names),
             rewrite=self.options.opt_level > 0,
             without=self.options.disable_rewrites,
@@ -132,8 +132,9 @@ class HybridModelBuilder:
 
 
 def _may_repeat_calls(graph: Graph) -> bool:
-    owners = (owner for node in graph.walk() for owner in (node, *node.subgraphs))
-    return bool(python_ops(graph.nodes)) and any(check.guard for owner in owners for check in owner.checks)
+    nodes = list(graph.walk())
+    checks = [*(node.checks for node in nodes), *(inner.checks for node in nodes for inner in node.subgraphs)]
+    return bool(python_ops(graph.nodes)) and any(check.guard for some in checks for check in some)
 
 
 def _with_ops(graph: Graph, options: Options) -> Graph:
@@ -147,19 +148,6 @@ def _with_ops(graph: Graph, options: Options) -> Graph:
                 f"it needs them for {sorted(known)}"
             )
     return bind_ops(graph, dict(options.ops))
-
-
-def _with_arguments(graph: Graph, arguments: Sequence[Value]) -> Graph:
-    """The graph with constants in place of some parameters. Its nodes' results keep their identity."""
-    fixed: dict[Any, Value] = {p: v for p, v in zip(graph.parameters, arguments, strict=True) if v is not p}
-    if not fixed:
-        return graph
-    return evolve(
-        graph,
-        parameters=[p for p in graph.parameters if p not in fixed],
-        nodes=[evolve(node, inputs=tuple(fixed.get(v, v) for v in node.inputs)) for node in graph.nodes],
-        outputs=[fixed.get(value, value) for value in graph.outputs],
-    )
 
 
 def _find_outputs(graph: Graph, declared: dict[str, Value], names: Sequence[str]) -> dict[str, Value]:

@@ -221,24 +221,16 @@ class HybridModel:
             for task in tasks
         )
 
-    def to_networkx(self) -> nx.DiGraph[int]:
+    def to_networkx(self, *, nested: bool = False) -> nx.DiGraph[int | str]:
         """The tasks by position, with an edge to each from those that it awaits."""
-        import networkx as nx
+        from hybrid.inspection.tasks import task_graph
 
-        graph: nx.DiGraph[int] = nx.DiGraph(name=self.name)
-        for number, partition in enumerate(self.partitions):
-            for position in partition.tasks:
-                task = self.tasks[position]
-                graph.add_node(
-                    position,
-                    executor=task.executor,
-                    description=task.description,
-                    partition=number,
-                    kind=partition.kind,
-                    nodes=[str(self.nodes[node].origin) for node in task.nodes],
-                )
-                graph.add_edges_from((earlier, position) for earlier in task.after)
-        return graph
+        return task_graph(self, nested)
+
+    def _repr_html_(self) -> str:
+        from hybrid.inspection import analyze
+
+        return analyze(self)._repr_html_()
 
     def __repr__(self) -> str:
         return f"HybridModel({self.name!r}, {len(self.partitions)} partitions, {len(self.tasks)} tasks)"

@@ -26,6 +26,8 @@ from hybrid.worker import Abort, read_source
 if TYPE_CHECKING:
     import onnx
 
+    from hybrid.inspection.profiles import Profile
+
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
 
 
@@ -75,6 +77,15 @@ class Network(HybridModelExecutor):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def profile(self, feeds: Mapping[str, Any], *, runs: int = 10) -> Profile:
+        """Times each task and kernel, on a copy of the plan, so that other runs pay nothing for it."""
+        from hybrid.inspection.profiler import profile
+
+        return profile(self.model, feeds, runs=runs, threads=self._options.threads)
+
+    def _repr_html_(self) -> str:
+        return self.model._repr_html_()
 
     def __repr__(self) -> str:
         inputs = ", ".join(str(spec) for spec in self.model.inputs.values() if not spec.has_default)

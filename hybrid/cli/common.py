@@ -1,0 +1,78 @@
+"""What the commands share: the options of `load`, a progress bar, and the two kinds of output."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from typing import Any
+
+from graph.analysis.text import printable
+from hybrid.network import Network, load
+
+BAR_WIDTH = 30
+_OPTIONS = ("input_shape_range", "outputs", "threads", "seed", "executor", "opt_level", "disable_rewrites")
+
+
+def names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 1 or more")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser, *, builds: bool = True) -> None:
+    """The model, `--json`, and the options of `load` if the command `builds` a plan."""
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+    if not builds:
+        return
+    add = parser.add_argument_group("options of the build").add_argument
+    add("--input_shape_range", "--input-shape-range", metavar="RANGES", help='such as "ids:[1~64, 1~512]"')
+    add("--outputs", type=names, metavar="A,B", help="compute only these values")
+    add("--threads", type=int, metavar="N", help="the most that a run uses")
+    add("--executor", choices=["native", "host"], help="host runs NumPy alone")
+    add("--opt_level", "--opt-level", type=int, choices=[0, 1], help="0 turns all rewrites off")
+    add("--disable_rewrites", "--disable-rewrites", type=names, metavar="A,B", help="turn these rewrites off")
+
+
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) is not None}
+
+
+def _draw_bar(done: int, total: int) -> None:
+    filled = BAR_WIDTH * done // max(total, 1)
+    bar = f"{'#' * filled:{BAR_WIDTH}}"
+    print(f"\rcompiling [{bar}] {100 * done // max(total, 1):3}%", end="", file=sys.stderr, flush=True)
+
+
+def load_showing_progress(source: Any, **options: Any) -> Network:
+    if not sys.stderr.isatty():
+        return load(source, **options)
+    try:
+        _draw_bar(0, 1)
+        return load(source, progress=_draw_bar, **options)
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def _finite(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _finite(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_finite, item))
+    return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def print_json(report: Any) -> None:
+    """JSON has no NaN or infinity, so those become strings."""
+    print(json.dumps(_finite(report), indent=2))

@@ -1,0 +1,33 @@
+"""What the tools take: a loaded network, a built model, or any source with the options of `load`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from graph.errors import OptionError
+from graph.ir import Graph
+from hybrid.executor import HybridModelExecutor
+from hybrid.model import HybridModel
+from hybrid.options import Options
+from hybrid.store import normalized
+from hybrid.worker import read_source
+
+
+@frozen
+class Subject:
+    graph: Graph
+    options: Options
+    model: HybridModel | None = None
+
+    @classmethod
+    def of(cls, source: Any, options: Mapping[str, Any]) -> Subject:
+        model = source.model if isinstance(source, HybridModelExecutor) else source
+        if not isinstance(model, HybridModel):
+            parsed, graph = Options.parse(options), read_source(normalized(source))
+            return cls(graph, parsed.with_ops_of(graph))
+        if options:
+            raise OptionError(f"{', '.join(options)} must be given when the model is built")
+        return cls(model.source.graph(), model.options, model)
