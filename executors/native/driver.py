@@ -6,7 +6,7 @@ from attrs import define
 
 from executors.native.kernels.loops import Point
 from executors.native.kernels.step import Code, FramePlan, Step
-from executors.native.kernels.winograd import SPOILED
+from executors.native.kernels.winograd import EVEN
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import I64, PTR, Reg
 from executors.native.lowering.memory import MemoryPlan
@@ -36,7 +36,7 @@ def estimate(block: Block, known: frozenset[Symbol]) -> Dim:
             total += cycles
         elif (
             isinstance(statement, Branch)
-            and dims.symbols_in(index := dims.substitute(statement.index, {SPOILED: 0})) <= known
+            and dims.symbols_in(index := dims.substitute(statement.index, {EVEN: 1})) <= known
         ):
             *others, last = (estimate(inner, known) for inner in statement.choices)
             total += last + sum(dims.equal(index, k) * (cost - last) for k, cost in enumerate(others))

@@ -78,6 +78,19 @@ def test_winograd_keeps_float32_accuracy(window):
     assert np.abs(compiled.run(x)[0] - exact).max() <= 2**-17 * np.abs(exact).max()
 
 
+@pytest.mark.parametrize("background", [0, 1])
+@pytest.mark.parametrize("outlier", [-1e9, 3e38, 1e5, np.inf, np.nan])
+def test_an_outlier_spoils_no_convolution_result_that_does_not_see_it(outlier, background):
+    w, x = whole("float32", 32, 32, 3, 3), whole("float32", 1, 32, 40, 40) * background
+    compiled = native(lambda b, x: b.op.Conv(x, w), "float32 1 32 40 40")
+    (clean,) = interpret(compiled.graph, [x])
+    x[0, 5, 21, 22] = outlier
+    (y,) = compiled.run(x)
+    y[..., 19:22, 20:23] = clean[..., 19:22, 20:23]
+    assert "winograd" in kernels(compiled)
+    np.testing.assert_array_equal(y, clean)
+
+
 def test_large_outputs_keep_their_values_while_the_memory_of_dead_ones_is_reused():
     region, kept = native(lambda b, x: x + 1, "float32 n").region(), []
     for k, size in enumerate([5000, 5001, 4000, 70000, 5000, 60000, 2049] * 3):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import product
+from typing import TYPE_CHECKING
 
 from attrs import define
 
@@ -23,6 +24,9 @@ from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbo
 from executors.native.statements import Axes, dense_offset, volume
 from graph import dims
 from graph.dims import Dim, Symbol
+
+if TYPE_CHECKING:
+    from executors.native.kernels.winograd import Winograd
 
 BLOCK_BYTES = 160 << 10  # of the left operand in one block of rows, which should stay in the L2 cache
 MIN_BLOCK_ROWS = 72
@@ -68,7 +72,7 @@ class Contraction(Blocked):
     groups: int = 1
     limits: Sequence[tuple[Dim, Dim]] = ()
     packed: Buffer | None = None
-    shortcut: Blocked | None = None  # another way to the same result, which pays at some sizes
+    shortcut: Winograd | None = None  # another way to the same result, which pays at some sizes
     blocking: tuple[int, int] | None = (
         None  # the most rows in a block, and the multiple at which blocks start
     )

@@ -1,7 +1,7 @@
 """Dense convolution with fewer products, a block of patches at a time so that nothing leaves the cache.
 
-A patch mixes neighbouring inputs, so one infinity or NaN would spoil results that never see it. The
-kernel reports any result that is not finite, and the direct contraction then does the work again.
+A patch mixes neighbouring inputs, so a huge or infinite one would spoil results that never see it. The
+kernel therefore runs only after `guard` has found the input to be of even magnitude.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import LINE, Tile
 from executors.native.kernels.toom_cook import Filtering, separably
 from executors.native.llvm.function import Function, Module
-from executors.native.llvm.values import BIT, F32, I64, PTR, Reg
+from executors.native.llvm.values import F32, I64, PTR, Reg
 from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, load, typical
-from executors.native.statements import Axes, dense_offset, volume
+from executors.native.statements import Axes, Block, dense_offset, volume
 from graph import dims
 from graph.dims import Dim, Symbol
 
-SPOILED = Symbol("@spoiled", 0, 1)
+EVEN = Symbol("@even", 0, 1)
 IMAGE, SEGMENT = Symbol("@image"), Symbol("@segment")
 BLOCK_BYTES = 128 << 10  # of transformed inputs
 CACHED_BYTES = 1 << 20
@@ -79,6 +79,7 @@ class Winograd(Blocked):
     axes: Sequence[Axis]
     channels: int
     columns: int
+    guard: Block  # binds `EVEN`
 
     @property
     def _segments(self) -> int:
@@ -203,8 +204,7 @@ class Winograd(Blocked):
         results = f.reserve(math.prod(axis.filtering.outputs for axis in self.axes) * stride * 4)
         filterings = tuple(axis.filtering for axis in self.axes)
         function = f.module.shared(("results", filterings), partial(_result_function, f.module, filterings))
-        with f.when(f.call(function, sums, plane, stop - start, results, stride, result=BIT), rare=True):
-            f.store(code.word(SPOILED), 1)
+        f.call(function, sums, plane, stop - start, results, stride)
         row: Dim = IMAGE
         for axis in self.axes:
             row = row * axis.outputs + axis.output
@@ -236,10 +236,9 @@ def _input_function(module: Module, filterings: Sequence[Filtering]) -> Function
 
 
 def _result_function(module: Module, filterings: Sequence[Filtering]) -> Function:
-    """`(sums, elements between points, columns, place, elements between results)`. True if one is not finite."""
-    f, lanes = Function(module, [PTR, I64, I64, PTR, I64], "i1"), module.target.lanes
+    """`(sums, elements between points, columns, place, elements between results)`"""
+    f, lanes = Function(module, [PTR, I64, I64, PTR, I64]), module.target.lanes
     sums, plane, columns, place, stride = f.args
-    spoiled = f.cell(f.const(0, BIT, lanes))
     with f.range(0, columns, lanes) as column:
         source, address = f.cell(sums.at(column, F32)), place.at(column, F32)
 
@@ -252,8 +251,4 @@ def _result_function(module: Module, filterings: Sequence[Filtering]) -> Functio
         for value in values:
             f.store(address, value)
             address = address.at(stride, F32)
-        while len(values) > 1:
-            values = [*values[2:], values[0] + values[1]]
-        spoiled.set(spoiled.get() | ~(abs(values[0]) < math.inf))
-    f.ret(spoiled.get().any())
     return f

@@ -15,8 +15,8 @@ from executors.native.kernels.blocked import Blocked
 from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.nest import Nest
 from executors.native.kernels.transposing import Transposing
-from executors.native.kernels.winograd import SPOILED
-from executors.native.scalars import Buffer, Scalar, index, loads
+from executors.native.kernels.winograd import EVEN
+from executors.native.scalars import Buffer, Scalar, loads
 from executors.native.statements import (
     Assign,
     Block,
@@ -217,7 +217,7 @@ def _tile_transposes(block: Block, uses: Uses) -> Block:
 
 
 def _add_variants(block: Block, uses: Uses) -> Block:
-    """Where a contraction has a shortcut, the actual sizes decide between the two."""
+    """Where a contraction has a shortcut, the actual sizes and its guard decide between the two."""
     result: Block = []
     grown = {statement.buffer for statement in block if isinstance(statement, Grow)}
     for statement in block:
@@ -233,9 +233,6 @@ def _add_variants(block: Block, uses: Uses) -> Block:
             continue
         whole = (buffer for buffer in statement.results() if buffer not in grown)
         result += [Grow(buffer, buffer.shape, keep=False, origin=origin) for buffer in whole]
-        result += [
-            Assign({SPOILED: index(0)}),
-            Branch(cheaper, [[], [shortcut]]),
-            Branch(cheaper * (1 - SPOILED), [[statement], []]),
-        ]
+        fuse(shortcut.guard, set())
+        result += [Branch(cheaper, [[], shortcut.guard]), Branch(cheaper * EVEN, [[statement], [shortcut]])]
     return result

@@ -11,8 +11,8 @@ from executors.native.kernels.contraction import Contraction
 from executors.native.kernels.tile import Tile, choose_tile
 from executors.native.kernels.toom_cook import Filtering
 from executors.native.kernels.window import Window
-from executors.native.kernels.winograd import IMAGE, Axis, Winograd
-from executors.native.lowering.basic import padded, widened
+from executors.native.kernels.winograd import EVEN, IMAGE, Axis, Winograd
+from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
 from executors.native.lowering.products import converted, prepack
 from executors.native.lowering.tensors import Tensor, axes_of, innermost
@@ -25,16 +25,18 @@ from executors.native.scalars import (
     number,
     substitution,
 )
-from executors.native.statements import Axes, merge_axes
+from executors.native.statements import Assign, Axes, Block, merge_axes
 from graph import dims
 from graph.dims import Dim, Shape
 from graph.ir import Constant, Node, Value
 from graph.primitives.reduction import identity
-from graph.types import BOOL, FLOAT32
+from graph.types import BOOL, FLOAT32, INT64, DType
 
 Ints = tuple[int, ...]
 MAX_TAPS = 512
 MAX_PLANAR_TAPS = 16
+MAX_WINOGRAD_RANGE = 1024
+HUGE = 2.0**40  # below this, no product or sum overflows on the way
 MAX_WINOGRAD_TAPS = 16
 MAX_WINOGRAD_MATRIX = 256 * 256  # for one tap
 FEW_CHANNELS = 16  # below this, padding the input costs less than checking each tap
@@ -203,23 +205,41 @@ def _winograd(
 ) -> Winograd | None:
     columns, depth, *window = weights.data.shape
     filterings = _filterings(window, columns * depth)
-    if filterings is None or min(columns, depth) < FEW_CHANNELS:
+    if filterings is None or min(columns, depth) < FEW_CHANNELS or not abs(weights.data).max() < HUGE:
         return None
     segments = [-(-taps // filtering.taps) for taps, filtering in zip(window, filterings, strict=True)]
     if (key := (weights, "winograd")) not in lw.packed:
         w = np.moveaxis(weights.data, (0, 1), (-1, -2)).astype(np.float64)
-        with np.errstate(all="ignore"):
-            for axis, (filtering, count) in enumerate(zip(filterings, segments, strict=True)):
-                w = np.pad(
-                    w, [(0, (k == axis) * (count * filtering.taps - window[axis])) for k in range(w.ndim)]
-                )
-                w = filtering.weights(np.concatenate(np.split(w, count, axis), -2), axis)
-            data = tile.pack(w.reshape(1, -1, columns))
+        for axis, (filtering, count) in enumerate(zip(filterings, segments, strict=True)):
+            w = np.pad(w, [(0, (k == axis) * (count * filtering.taps - window[axis])) for k in range(w.ndim)])
+            w = filtering.weights(np.concatenate(np.split(w, count, axis), -2), axis)
+        data = tile.pack(w.reshape(1, -1, columns))
         lw.packed[key] = Buffer(data.dtype, data.shape, external=True, data=data)
     geometry = zip(filterings, segments, dilations, before, x.shape[2:], result.shape[2:], strict=True)
     axes = [Axis(number, *each) for number, each in enumerate(geometry)]
     source = x.at([IMAGE, 0, *(axis.input for axis in axes)])
-    return Winograd(result.element.buffer, tile, source, lw.packed[key], x.shape[0], axes, depth, columns)
+    guard = _even_magnitudes(lw, x)
+    return Winograd(
+        result.element.buffer, tile, source, lw.packed[key], x.shape[0], axes, depth, columns, guard
+    )
+
+
+def _even_magnitudes(lw: Lowering, x: Tensor) -> Block:
+    """Binds `EVEN` to whether no position is far larger than another. One of all zeros counts as of size 1."""
+
+    def apply(op: str, *args: Scalar | float, dtype: DType = FLOAT32) -> Scalar:
+        return Scalar(op, dtype, tuple(a if isinstance(a, Scalar) else number(a, FLOAT32) for a in args))
+
+    block: Block = []
+    with lw.inside(block):
+        sizes = reduced(lw, Tensor(x.shape, apply("abs", x.element)), "sum", [1])
+        nonzero = apply("where", apply("equal", sizes.element, 0, dtype=BOOL), 1, sizes.element)
+        most, least = (
+            reduced(lw, Tensor(sizes.shape, nonzero), kind, range(x.rank)).element for kind in ("max", "min")
+        )
+        limit = apply("minimum", apply("mul", least, MAX_WINOGRAD_RANGE), HUGE)
+        lw.add(Assign({EVEN: cast(apply("less", most, limit, dtype=BOOL), INT64)}))
+    return block
 
 
 def supports_window(window: Sequence[Dim]) -> bool:

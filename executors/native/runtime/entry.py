@@ -81,7 +81,9 @@ def begin(f: Function, handle: Reg, arrays: Reg) -> None:
         with f.when(frame[Frame.STATUS].ne(Stop.TOO_LONG)):
             f.ret(conclude(f, frame))
     _rewind(frame, Mode.POSTED)
-    post(f, frame)
+    with f.when(~post(f, frame), rare=True):
+        execute(f, frame)
+        f.ret(conclude(f, frame))
     f.ret(f.call("PyLong_FromLongLong", 0, result=PTR))
 
 

@@ -168,12 +168,15 @@ def execute(f: Function, context: Reg) -> None:
         return_workspace(f, frame)
 
 
-@routine(PTR)
+@routine(PTR, result=BIT)
 def post(f: Function, context: Reg) -> None:
-    """Queues a prepared region. Its worker writes the frame's address to the frame's pipe when it is done."""
+    """Queues a prepared region. Its worker writes the frame's address to the frame's pipe when it is done.
+
+    False, with the run off the queue again, if the system will not start a single worker.
+    """
     frame = Words(context)
     pool = frame.follow(Frame.POOL)
-    frame[Frame.NEXT] = 0
+    frame[Frame.NEXT], posted = 0, f.const(1, BIT)
     with pool.locked(Pool.LOCK):
         was_empty = pool[Pool.HEAD].eq(0)
         link = was_empty.select(pool.at(Pool.HEAD), pool.follow(Pool.TAIL).at(Frame.NEXT))
@@ -181,9 +184,13 @@ def post(f: Function, context: Reg) -> None:
         pool[Pool.TAIL] = context
     with f.range(0, was_empty.select(pool[Pool.WORKERS], 0)) as index:
         with f.when(_seat(pool, index).watch(Seat.STATE).eq(State.IDLE)):
-            f.ret()
+            f.ret(posted)
     with f.range(0, pool[Pool.WORKERS]) as index, f.when(wake(f, _seat(pool, index))):
-        f.ret()
+        f.ret(posted)
+    with f.range(0, pool[Pool.WORKERS]) as index:
+        with f.when(_seat(pool, index).watch(Seat.STATE).ne(State.UNBORN)):
+            f.ret(posted)
+    f.ret(dequeue(f, pool, frame).eq(0))
 
 
 @routine(PTR, PTR, result=PTR)
