@@ -25,6 +25,8 @@ from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
 from hybrid.network import Network, load, load_async, read_graph, to_onnx
+from hybrid.packed.api import save
+from hybrid.packed.file import PackedFile
 from hybrid.stream import Stream
 
 __all__ = [
@@ -42,6 +44,7 @@ __all__ = [
     "NodeError",
     "OptionError",
     "OverloadError",
+    "PackedFile",
     "ShapeRangeError",
     "SizeMismatchError",
     "Stream",
@@ -49,6 +52,7 @@ __all__ = [
     "load_async",
     "op",
     "read_graph",
+    "save",
     "to_onnx",
 ]
 

@@ -2,6 +2,7 @@
 
 The file is a run of 64-byte-aligned spans, then a JSON index with a checksum for each span, then a
 footer. A section is checked when it is loaded, so one that is never wanted is never touched.
+With a cipher, the index and each span are sealed, and loading decrypts them into memory.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-ALIGNMENT = 64
+from hybrid.packed.cipher import ALIGNMENT, Cipher, Forged
+
 CHUNK = 8 << 20
 MAGIC = b"hybrid\x00\x01"
 FOOTER = struct.Struct("<QI8s")  # the length and the checksum of the index, and MAGIC
@@ -34,55 +36,76 @@ def pickled(item: Any) -> list[memoryview]:
     return [memoryview(data), *(buffer.raw() for buffer in buffers)]
 
 
-def write(path: Path, sections: Mapping[str, Any]) -> None:
+def write(path: Path, sections: Mapping[str, Any], cipher: Cipher | None = None) -> None:
     """An array that several sections share is stored once."""
     views = {name: pickled(item) for name, item in sections.items()}
     spans: dict[tuple[int, int], tuple[int, int, int]] = {}
     with path.open("wb") as file:
 
+        def append(view: memoryview) -> tuple[int, int, int]:
+            start, checksum = file.tell(), 0
+            for part in [view] if cipher is None else cipher.seal([view], start.to_bytes(8)):
+                checksum = zlib.crc32(part, checksum)
+                file.write(part)
+            return start, file.tell() - start, checksum
+
         def store(view: memoryview) -> tuple[int, int, int]:
             key = np.frombuffer(view, np.uint8).ctypes.data, len(view)
             if key not in spans:
                 file.write(bytes(-file.tell() % ALIGNMENT))
-                spans[key] = file.tell(), len(view), zlib.crc32(view)
-                file.write(view)
+                spans[key] = append(view)
             return spans[key]
 
         index = json.dumps({name: list(map(store, parts)) for name, parts in views.items()}).encode()
-        file.write(index + FOOTER.pack(len(index), zlib.crc32(index), MAGIC))
+        _, length, checksum = append(memoryview(index))
+        file.write(FOOTER.pack(length, checksum, MAGIC))
 
 
 class Archive:
     """A mapped file. It stays readable after its name is replaced or removed."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, cipher: Cipher | None = None) -> None:
+        self._cipher = cipher
         try:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._data = memoryview(self._map)
             length, checksum, magic = FOOTER.unpack(self._data[-FOOTER.size :])
         except (ValueError, struct.error) as error:
             raise Damaged from error
-        index = self._data[-FOOTER.size - length : -FOOTER.size]
-        if magic != MAGIC or zlib.crc32(index) != checksum:
+        if magic != MAGIC:
             raise Damaged
+        index = self._span(len(self._data) - FOOTER.size - length, length, checksum)
         self._index: dict[str, list[list[int]]] = json.loads(bytes(index))
 
     def load(self, name: str) -> Any:
-        views = []
-        for offset, length, checksum in self._index[name]:
-            views.append(self._data[offset : offset + length])
-            if offset + length > len(self._data) or self._checksum(offset, offset + length) != checksum:
-                raise Damaged
+        views = [self._span(*span) for span in self._index[name]]
         return pickle.loads(views[0], buffers=views[1:])
 
+    def _span(self, offset: int, length: int, checksum: int) -> memoryview:
+        if not 0 <= offset <= len(self._data) - length:
+            raise Damaged
+        view = self._data[offset : offset + length]
+        if self._cipher is not None:
+            try:
+                plain = self._cipher.open(view, offset.to_bytes(8))
+            except Forged:
+                raise Damaged from None
+            self._release(offset, offset + length)
+            return plain
+        if self._checksum(offset, offset + length) != checksum:
+            raise Damaged
+        return view
+
     def _checksum(self, start: int, end: int) -> int:
-        """Leaves an array unmapped, since it may be a table or a kernel variant of which runs read little."""
-        release = end - start > 1 << 16 and hasattr(mmap, "MADV_DONTNEED")
         checksum = 0
         for offset in range(start, end, CHUNK):
             stop = min(offset + CHUNK, end)
             checksum = zlib.crc32(self._data[offset:stop], checksum)
-            if release:
-                page = offset - offset % mmap.PAGESIZE
-                self._map.madvise(mmap.MADV_DONTNEED, page, stop - page)
+            self._release(offset, stop)
         return checksum
+
+    def _release(self, start: int, end: int) -> None:
+        """Leaves an array unmapped, since it may be a table or a kernel variant of which runs read little."""
+        if end - start > 1 << 16 and hasattr(mmap, "MADV_DONTNEED"):
+            page = start - start % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, page, end - page)

@@ -7,6 +7,7 @@ can write, are read. Nothing here fails: a cache that cannot be used only makes 
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import sys
 import tempfile
@@ -122,31 +123,35 @@ def digest(parts: Iterable[bytes | memoryview | str]) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """The digest of a file's content. Raises OSError if it cannot be read.
+    """The digest of a file's content. Raises OSError if it cannot be read."""
+    with path.open("rb") as file:
+        return open_file_digest(file)
 
-    That of a large file is remembered under its change time, which every write advances and no
+
+def open_file_digest(file: io.BufferedReader) -> str:
+    """That of a large file is remembered under its change time, which every write advances and no
     program can set back.
     """
-    with path.open("rb") as file:
 
-        def identity() -> str:
-            s = os.fstat(file.fileno())
-            return digest([repr((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))]) + ".digest"
+    def identity() -> str:
+        s = os.fstat(file.fileno())
+        return digest([repr((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))]) + ".digest"
 
-        status, name = os.fstat(file.fileno()), identity()
-        settled = os.name == "posix" and time.time_ns() - status.st_ctime_ns > SETTLED_NS
-        remember = settled and status.st_size >= REMEMBER_FROM_BYTES
-        if remember and (entry := open_entry(name)):
-            with entry:
-                known, _, checksum = entry.read().decode(errors="replace").partition(" ")
-            if digest([known]) == checksum:
-                return known
-        result = hashlib.file_digest(file, "sha256").hexdigest()
-        if remember and identity() == name:
-            with suppress(OSError), draft() as note:
-                note.write_text(f"{result} {digest([result])}")
-                publish(note, name)
-        return result
+    status, name = os.fstat(file.fileno()), identity()
+    settled = os.name == "posix" and time.time_ns() - status.st_ctime_ns > SETTLED_NS
+    remember = settled and status.st_size >= REMEMBER_FROM_BYTES
+    if remember and (entry := open_entry(name)):
+        with entry:
+            known, _, checksum = entry.read().decode(errors="replace").partition(" ")
+        if digest([known]) == checksum:
+            return known
+    file.seek(0)
+    result = hashlib.file_digest(file, "sha256").hexdigest()
+    if remember and identity() == name:
+        with suppress(OSError), draft() as note:
+            note.write_text(f"{result} {digest([result])}")
+            publish(note, name)
+    return result
 
 
 @cache

@@ -6,8 +6,6 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from attrs import evolve
-
 from executors.protocol import Run
 from graph.errors import ModelError
 from graph.inference import annotate
@@ -18,15 +16,19 @@ from hybrid.growing import Grower
 from hybrid.mapping import ordered_map
 from hybrid.model import HybridModel
 from hybrid.options import Options, positive
+from hybrid.packed.api import save
+from hybrid.packed.keys import Key
+from hybrid.packed.sources import read_model
 from hybrid.stats import Stats
-from hybrid.store import normalized, obtain
+from hybrid.store import obtain
 from hybrid.stream import Carry, NetworkStream
-from hybrid.worker import Abort, read_source
+from hybrid.worker import Abort
 
 if TYPE_CHECKING:
     import onnx
 
     from hybrid.inspection.profiles import Profile
+    from hybrid.packed.saving import Saved
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
 
@@ -56,6 +58,10 @@ class Network(HybridModelExecutor):
     ) -> AsyncGenerator[dict[str, Any], None]:
         """The outputs of each request, in order. It reads at most `concurrency` requests ahead."""
         return ordered_map(self.run, requests, positive("concurrency", concurrency))
+
+    def save(self, path: str | os.PathLike[str], *, key: Key | None = None, **settings: Any) -> Saved:
+        """Writes the model and its build options to a `.hybrid` file. `settings` are as for `hybrid.save`."""
+        return save(self, path, key=key, **settings)
 
     def stats(self) -> Stats:
         return Stats.of(self._flights, self._linker.ledger)
@@ -92,12 +98,12 @@ class Network(HybridModelExecutor):
         return f"<Network {self.model.name}({inputs}) -> {', '.join(self.model.outputs)}>"
 
 
-def read_graph(source: ModelSource) -> Graph:
+def read_graph(source: ModelSource, *, key: Key | None = None, graph: str | None = None) -> Graph:
     """A model's graph, to analyse or to call from a `GraphBuilder`, with the types that can be inferred."""
-    graph = read_source(normalized(source))
-    if graph is not source:
-        annotate(graph)
-    return graph
+    found, _ = read_model(source, key=key, graph=graph)
+    if found is not source:
+        annotate(found)
+    return found
 
 
 def to_onnx(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
@@ -110,13 +116,16 @@ def to_onnx(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
 
 
 def load(source: ModelSource, **options: Any) -> Network:
-    """Builds a model, or takes it from the compile cache. `hybrid.options.Options` lists the options."""
-    return Network(obtain(source, Options.parse(options)))
+    """Builds a model, or takes it from the compile cache. `hybrid.options.Options` lists the options.
+
+    A `.hybrid` file also takes its `key`, and the name of a `graph` if it holds several.
+    """
+    return Network(obtain(source, options))
 
 
 async def load_async(source: ModelSource, **options: Any) -> Network:
     """`load`, off the event loop and in a child process if it must build. Cancelling it stops the build."""
-    parsed, abort = Options.parse(options), Abort()
+    parsed, abort = Options.parse({"progress": options.get("progress")}), Abort()
 
     def progress(done: int, total: int) -> None:
         abort.check()
@@ -124,6 +133,6 @@ async def load_async(source: ModelSource, **options: Any) -> Network:
             parsed.progress(done, total)
 
     def build() -> Network:
-        return Network(obtain(source, evolve(parsed, progress=progress), abort))
+        return Network(obtain(source, options | {"progress": progress}, abort))
 
     return await Run(blocking=False).offload(build, interrupt=abort.set)

@@ -20,8 +20,7 @@ from graph.errors import HybridError, InputError, ModelError, NodeError
 from graph.types import OptionalType, SequenceType, TensorType, Type, UnknownType
 from hybrid.network import ModelSource, load
 from hybrid.options import suggestion
-from hybrid.store import normalized
-from hybrid.worker import read_source
+from hybrid.packed.sources import read_model
 
 # Libraries compare it, so it is that of the ONNX Runtime whose interface this follows.
 __version__ = "1.32.0"
@@ -98,7 +97,7 @@ class SessionOptions:
 
     def _for_load(self, source: ModelSource) -> dict[str, Any]:
         # One set of options may serve several models, and `load` refuses a name that the model lacks.
-        parameters = read_source(normalized(source)).parameters if self._sizes else ()
+        parameters = read_model(source)[0].parameters if self._sizes else ()
         axes = {str(size) for p in parameters for size in getattr(p.type, "shape", ())}
         return {
             "threads": self.intra_op_num_threads if self.intra_op_num_threads > 0 else None,

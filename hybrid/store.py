@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import io
 import pickle
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,13 @@ from attrs import evolve, frozen
 
 from graph.errors import ModelError
 from graph.ir import Graph
+from graph.python import embedded_ops
 from hybrid import archive, cache
 from hybrid.archive import Archive, Damaged
 from hybrid.model import HybridModel, Plan, Variant
 from hybrid.options import Options
+from hybrid.packed.cipher import Cipher
+from hybrid.packed.sources import Packed, graph_of, opened
 from hybrid.partition import NATIVE
 from hybrid.worker import Abort, Job
 
@@ -33,21 +35,24 @@ class CachedSource:
     content: str | None  # its digest, where it has one
     is_large: bool
     graph: Callable[[], Graph]
+    cipher: Cipher | None = None  # seals the entries of a model that came encrypted
 
     def build(self, options: Options, variant: Variant) -> HybridModel:
-        name = self.content and _entry_name(self.content, options, variant)
-        found = _look_up(name) or _build(Job(self.graph(), options, variant), name, self.is_large)
+        name = self.content and _entry_name(self.content, options, variant, self.cipher)
+        found = _look_up(name, self.cipher) or _build(
+            Job(self.graph(), options, variant, self.cipher), name, self.is_large
+        )
         return evolve(found.model, options=options, source=self)
 
     def remember(self, key: object, options: Options, build: Callable[[], Plan]) -> Plan:
-        name = _entry_name(cache.digest(archive.pickled(key)), options, Variant())
+        name = _entry_name(cache.digest(archive.pickled(key)), options, Variant(), self.cipher)
         if (file := cache.open_entry(name)) is not None:
             with file, suppress(Damaged, OSError):
-                stored: Plan = Archive(file).load("plan")
+                stored: Plan = Archive(file, self.cipher).load("plan")
                 return stored
         plan = build()
         with suppress(OSError), cache.draft() as path:
-            archive.write(path, {"plan": plan})
+            archive.write(path, {"plan": plan}, self.cipher)
             cache.publish(path, name)
         return plan
 
@@ -59,41 +64,47 @@ class _Found:
     graph: Callable[[], Graph]
 
 
-def normalized(source: Any) -> Any:
-    """A Path, bytes, a ModelProto or a Graph."""
-    if isinstance(source, str | os.PathLike):
-        return Path(source).absolute()
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if isinstance(source, Graph) or (
-        "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto)
-    ):
-        return source
-    raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
-
-
-def obtain(source: Any, options: Options, abort: Abort | None = None) -> HybridModel:
+def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) -> HybridModel:
     """With `abort`, even a small model is built in a child, where it cannot hold up an event loop."""
-    source = normalized(source)
-    if isinstance(source, Graph):
-        options = options.with_ops_of(source)
-    content, is_large = _identify(source)
-    is_large = is_large or (abort is not None and content is not None)
-    name = content and _entry_name(content, options, Variant())
-    found = _look_up(name, source) or _build(
-        Job(source, options, Variant(), abort or Abort()),
-        name,
-        is_large,
-        lambda: _identify(source)[0] == content,
-    )
+    with opened(source, given) as (source, options):
+        if isinstance(source, Graph):
+            options = options.with_ops_of(source)
+            _require_functions(source, options)
+        content, is_large = _identify(source)
+        is_large = is_large or (abort is not None and content is not None)
+        cipher = source.file.reader.cache_cipher if isinstance(source, Packed) else None
+        name = content and _entry_name(content, options, Variant(), cipher)
+        found = _look_up(name, cipher, source)
+        if found is None and isinstance(source, Packed):
+            # Read here, so that a child needs neither the key nor a file that may since have been replaced.
+            _require_functions(graph := graph_of(source), options)
+            found = _build(Job(graph, options, Variant(), cipher, abort or Abort()), name, is_large)
+        elif found is None:
+            job = Job(source, options, Variant(), None, abort or Abort())
+            found = _build(job, name, is_large, lambda: _identify(source)[0] == content)
     if content is not None and found.externals is not None:
         content = cache.digest([content, repr(found.externals)])
-    others = CachedSource(content if found.externals is not None else None, is_large, found.graph)
+    others = CachedSource(content if found.externals is not None else None, is_large, found.graph, cipher)
     return evolve(found.model, options=evolve(options, progress=None), source=others)
+
+
+def _require_functions(graph: Graph, options: Options) -> None:
+    bound = {name for name, call in options.ops if call.function is not None}
+    if missing := [name for name in embedded_ops(graph) if name not in bound]:
+        raise ModelError(f"a file holds only the names of Python functions, so `ops=` must supply {missing}")
 
 
 def _identify(source: Any) -> tuple[str | None, bool]:
     """The digest of a source, if it has one, and whether it is large."""
+    if isinstance(source, Packed):
+        # The header's checksum alone would let a file that was damaged since it was cached pass unnoticed.
+        reader = source.file.reader
+        whole = (
+            reader.file.getvalue()
+            if isinstance(reader.file, io.BytesIO)
+            else cache.open_file_digest(reader.file)
+        )
+        return cache.digest([whole, reader.checksum, repr(source.name)]), reader.size >= CHILD_FROM_BYTES
     try:
         if isinstance(source, Path):
             if not source.is_file():  # a pipe can be read only once
@@ -110,8 +121,10 @@ def _identify(source: Any) -> tuple[str | None, bool]:
     return cache.digest(parts), sum(map(len, parts)) >= CHILD_FROM_BYTES
 
 
-def _entry_name(content: str, options: Options, variant: Variant) -> str:
+def _entry_name(content: str, options: Options, variant: Variant, cipher: Cipher | None) -> str:
     parts = [content, repr(options.of_plan()), repr(variant), cache.code_digest()]
+    if cipher is not None:  # or else the name would confirm a guess at the content
+        parts.append(cipher.key.hex())
     if options.executor == NATIVE:
         from executors.native.target import fingerprint
 
@@ -129,11 +142,11 @@ def _stored_graph(stored: Archive, name: str | None) -> Graph:
     return graph
 
 
-def _look_up(name: str | None, source: Any = None) -> _Found | None:
+def _look_up(name: str | None, cipher: Cipher | None, source: Any = None) -> _Found | None:
     if name is None or (file := cache.open_entry(name)) is None:
         return None
     with file, suppress(Damaged, OSError):
-        stored = Archive(file)
+        stored = Archive(file, cipher)
         externals = stored.load("externals")
         if all(cache.file_digest(source.parent / path) == known for path, known in externals.items()):
             return _Found(stored.load("model"), externals, partial(_stored_graph, stored, name))
@@ -148,7 +161,7 @@ def _build(
         with suppress(Damaged, OSError), cache.draft(or_elsewhere=True) as path:
             job.run_in_child(path)
             with path.open("rb") as file:
-                stored = Archive(file)
+                stored = Archive(file, job.cipher)
             externals = stored.load("externals") if is_unchanged() else None
             if name is not None and externals is not None:
                 cache.publish(path, name)
@@ -157,6 +170,6 @@ def _build(
     externals = built.externals if is_unchanged() else None
     if name is not None and externals is not None:
         with suppress(OSError, pickle.PicklingError), cache.draft() as path:
-            built.write(path)
+            built.write(path, job.cipher)
             cache.publish(path, name)
     return _Found(built.model, externals, lambda: built.graph)

@@ -26,6 +26,8 @@ from hybrid import archive, cache
 from hybrid.builder import HybridModelBuilder
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
+from hybrid.packed.cipher import Cipher
+from hybrid.packed.sources import graph_of
 
 
 class Abort:
@@ -49,14 +51,6 @@ class Abort:
         self.check()
 
 
-def read_source(source: Any) -> Graph:
-    if isinstance(source, Graph):
-        return source
-    from graph.onnx.reader import read_onnx  # slow to import, and a warm load does without it
-
-    return read_onnx(source)
-
-
 @frozen(eq=False)
 class Built:
     """`externals` has the digest of each file of external data, or is None if one changed meanwhile."""
@@ -65,25 +59,28 @@ class Built:
     graph: Graph
     externals: dict[str, str] | None
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, cipher: Cipher | None) -> None:
         model = evolve(self.model, source=None)  # type: ignore[arg-type]  # the reader supplies one
         sections: dict[str, object] = {"externals": self.externals, "model": model}
         if self.model.variant == Variant():  # the other variants are built from this copy
             sections["graph"] = self.graph
-        archive.write(path, sections)
+        archive.write(path, sections, cipher)
 
 
 @frozen(eq=False)
 class Job:
+    """`cipher` seals whatever of the model is written down."""
+
     source: Any
     options: Options
     variant: Variant
+    cipher: Cipher | None = None
     abort: Abort = Factory(Abort)
 
     def run(self) -> Built:
         self.abort.check()
         start = time.time_ns()
-        graph = read_source(self.source)
+        graph = graph_of(self.source)
         externals: dict[str, str] | None = {}
         if isinstance(self.source, Path):
             files = graph.metadata["external_files"]
@@ -105,7 +102,7 @@ class Job:
                 with child.stdin:
                     self.abort.watch(child)
                     pickle.dump(
-                        (Job(self.source, self.options.of_plan(), self.variant), target),
+                        (Job(self.source, self.options.of_plan(), self.variant, self.cipher), target),
                         child.stdin,
                         protocol=5,
                     )
@@ -134,9 +131,8 @@ def serve() -> None:
     with suppress(BrokenPipeError, EOFError):  # the parent has gone
         job, target = pickle.load(sys.stdin.buffer)
         try:
-            evolve(job, options=evolve(job.options, progress=lambda *counts: send(counts))).run().write(
-                target
-            )
+            options = evolve(job.options, progress=lambda *counts: send(counts))
+            evolve(job, options=options).run().write(target, job.cipher)
         except (HybridError, OSError) as error:
             send(type(error)(*error.args))
         except Exception:

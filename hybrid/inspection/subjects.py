@@ -12,8 +12,7 @@ from graph.ir import Graph
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
 from hybrid.options import Options
-from hybrid.store import normalized
-from hybrid.worker import read_source
+from hybrid.packed.sources import read_model
 
 
 @frozen
@@ -26,7 +25,7 @@ class Subject:
     def of(cls, source: Any, options: Mapping[str, Any]) -> Subject:
         model = source.model if isinstance(source, HybridModelExecutor) else source
         if not isinstance(model, HybridModel):
-            parsed, graph = Options.parse(options), read_source(normalized(source))
+            graph, parsed = read_model(source, **options)
             return cls(graph, parsed.with_ops_of(graph))
         if options:
             raise OptionError(f"{', '.join(options)} must be given when the model is built")

@@ -1,0 +1,61 @@
+"""`hybrid.save`, which sorts out what it is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
+
+from graph.errors import OptionError
+from hybrid.executor import HybridModelExecutor
+from hybrid.model import HybridModel
+from hybrid.options import Options
+from hybrid.packed.keys import Key
+from hybrid.packed.sources import read_model
+
+if TYPE_CHECKING:
+    from hybrid.packed.saving import Entry, Saved
+    from hybrid.packed.weights import Encode
+
+DEFAULT_NAME = "main"
+# What may be given for a model that is already built.
+_OF_STORAGE = frozenset(("enable_compress_weight", "compress_weight_conf"))
+
+
+def _entry(source: Any, given: Mapping[str, Any]) -> Entry:
+    from hybrid.packed.saving import Entry
+
+    model = source.model if isinstance(source, HybridModelExecutor) else source
+    if not isinstance(model, HybridModel):
+        graph, options = read_model(source, **given)
+        return Entry(graph, options)
+    parsed = Options.parse(given)
+    if extra := given.keys() - _OF_STORAGE:
+        raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
+    options = evolve(model.options, **{name: getattr(parsed, name) for name in _OF_STORAGE if given})
+    return Entry(model.source.graph(), options, model.plan)
+
+
+def save(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    key: Key | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    fusion_size: int | None = None,
+    keep_opr_priority: bool = False,
+    encode: Encode | None = None,
+    **options: Any,
+) -> Saved:
+    """Writes a `.hybrid` file, in one step. It compiles nothing.
+
+    `source` is a network, a built model, anything that `load` takes, or a dict of those by name.
+    `options` are build options, which the file keeps. `key` encrypts the file that is written.
+    """
+    from hybrid.packed.saving import write  # a process that only loads does without it
+
+    sources = source if isinstance(source, Mapping) else {DEFAULT_NAME: source}
+    entries = {name: _entry(item, options) for name, item in sources.items()}
+    return write(entries, path, key, metadata, fusion_size, keep_opr_priority, encode)

@@ -1,0 +1,82 @@
+"""What may stand for a model, and the options that a packed one brings with it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from graph.errors import ModelError, OptionError
+from graph.ir import Graph
+from hybrid.options import Options
+from hybrid.packed.container import is_packed, refuse_key
+from hybrid.packed.file import PackedFile
+from hybrid.packed.keys import Key
+
+
+def normalized(source: Any) -> Any:
+    """A Path, bytes, a ModelProto or a Graph."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).absolute()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, Graph) or (
+        "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto)
+    ):
+        return source
+    raise ModelError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
+
+
+@frozen(eq=False)
+class Packed:
+    """One model of an open file."""
+
+    file: PackedFile
+    name: str
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """The caller's options win over the file's."""
+        try:
+            return Options.parse(self.file.options(self.name) | dict(given))
+        except OptionError as error:
+            Options.parse(given)
+            raise ModelError(f"the options in {self.file.reader.label} do not apply: {error}") from None
+
+
+@contextmanager
+def opened(source: Any, given: Mapping[str, Any]) -> Iterator[tuple[Any, Options]]:
+    """A normalized source or a `Packed`, and its options. Among those `given` may be `key` and `graph`."""
+    source, options = normalized(source), dict(given)
+    key: Key | None = options.pop("key", None)
+    name: str | None = options.pop("graph", None)
+    if is_packed(source):
+        with PackedFile(source, key=key) as file:
+            packed = Packed(file, file.resolve(name))
+            yield packed, packed.options(options)
+        return
+    refuse_key(str(source) if isinstance(source, Path) else "the model", key)
+    if name is not None:
+        raise OptionError("graph= chooses among the graphs of a .hybrid file, which this model is not")
+    yield source, Options.parse(options)
+
+
+def graph_of(source: Any) -> Graph:
+    """The graph of what `opened` gave."""
+    if isinstance(source, Graph):
+        return source
+    if isinstance(source, Packed):
+        return source.file.graph(source.name)
+    from graph.onnx.reader import read_onnx  # slow to import, and a warm load does without it
+
+    return read_onnx(source)
+
+
+def read_model(source: Any, **options: Any) -> tuple[Graph, Options]:
+    """The graph of any source, and the options that `load` would build it with."""
+    with opened(source, options) as (found, parsed):
+        return graph_of(found), parsed

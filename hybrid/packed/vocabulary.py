@@ -1,0 +1,56 @@
+"""The names that a file uses. They never change: when one changes inside Hybrid, translate it here."""
+
+from __future__ import annotations
+
+from graph.tracer import FORCE_INFERENCE
+
+# Operators mean what they do in this opset of ONNX. A release that follows a later one must upgrade
+# the nodes of older files, with the steps in `graph.onnx.opsets`.
+OPSET = 29
+
+# From the file's name to Hybrid's. Every other operator and attribute has one name in both.
+OPERATORS = {
+    "hybrid::After": "after",
+    "hybrid::Case": "Case",
+    "hybrid::Python": "python",
+    "hybrid::While": "While",
+    # What Python's operators record in a `GraphBuilder`.
+    "hybrid::Add": "add",
+    "hybrid::Sub": "sub",
+    "hybrid::Mul": "mul",
+    "hybrid::Div": "div",
+    "hybrid::Mod": "mod",
+    "hybrid::Pow": "pow",
+    "hybrid::Neg": "neg",
+    "hybrid::Abs": "abs",
+    "hybrid::And": "and",
+    "hybrid::Or": "or",
+    "hybrid::Xor": "xor",
+    "hybrid::Not": "not",
+    "hybrid::ShiftLeft": "shift_left",
+    "hybrid::ShiftRight": "shift_right",
+    "hybrid::Equal": "equal",
+    "hybrid::Less": "less",
+    "hybrid::LessEqual": "less_equal",
+}
+ATTRIBUTES = {"hybrid::captures": "captures", "hybrid::force_inference": FORCE_INFERENCE}
+
+# What a graph's `metadata` holds of the ONNX model that it came from.
+PROVENANCE: dict[str, type] = {
+    "producer_name": str,
+    "producer_version": str,
+    "domain": str,
+    "doc_string": str,
+    "graph_doc_string": str,
+    "model_version": int,
+    "ir_version": int,
+}
+
+MAX_DEPTH = 64
+# Calls can multiply a few nodes into more than any build could get through.
+MAX_UNFOLDED_NODES = 1 << 20
+
+
+def is_internal(op: str) -> bool:
+    """Primitives may change in any release, and they trust their attributes."""
+    return "::" not in op and not op[:1].isupper()
