@@ -34,6 +34,9 @@ class CompiledExecutor:
     name = "native"
     fuses = True
 
+    def __init__(self, *, fuse: bool, reuse_memory: bool) -> None:
+        self.switches = native.Switches(fuse, reuse_memory)
+
     def accepts(self, node: Node) -> bool:
         return native.accepts(node)
 
@@ -55,7 +58,7 @@ class CompiledExecutor:
         passed = tuple(symbol for symbol in free if symbol not in shown)
         scalars = [Parameter(symbol.name, TensorType(INT64, (), (symbol,))) for symbol in passed]
         graph = evolve(graph, parameters=[*graph.parameters, *scalars], binds=tuple(free))
-        program = native.compile_region(_exporting(graph, piece.exports), planner.report)
+        program = native.compile_region(_exporting(graph, piece.exports), planner.report, self.switches)
         return Compiled(program, passed, piece.exports)
 
 

@@ -106,3 +106,8 @@ def operators() -> dict[str, Operator]:
 
 def operator(name: str) -> Operator:
     return operators().get(name) or Operator(name, effect=True)
+
+
+def operator_type(name: str) -> str:
+    """What options call an operator. A `GraphBuilder` records `x + y` as the primitive "add", of type Add."""
+    return name if "::" in name else name[:1].upper() + name[1:]

@@ -17,6 +17,7 @@ from graph.python import bind_ops, embedded_ops, python_ops
 from graph.registry import Operator
 from graph.scope import live_nodes, with_arguments
 from graph.types import Type
+from hybrid.adapting import cast_outputs, in_gears, in_precision, with_gears, with_inputs
 from hybrid.inputs import Input, describe, symbolic_types
 from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
 from hybrid.options import Options, suggestion
@@ -87,15 +88,18 @@ class HybridModelBuilder:
 
     def select(self) -> tuple[Graph, list[Input], list[State]]:
         """The graph with only what the chosen outputs need, its inputs and its variables."""
-        graph, variables = _with_ops(self.graph, self.options), self.graph.metadata.get("variables", ())
+        graph = with_inputs(_with_ops(self.graph, self.options), self.options)
+        variables = graph.metadata.get("variables", ())
         own, state = (len(items) - len(variables) for items in (graph.parameters, graph.outputs))
         results = dict(zip(graph.output_names[:state], graph.outputs, strict=False))
         if self.options.outputs is not None:
             results = _find_outputs(graph, results, self.options.outputs)
+        results, casts = cast_outputs(results, self.options)
         outputs = [*results.values(), *graph.outputs[state:]]
-        nodes = live_nodes(graph.nodes, outputs)
+        nodes = live_nodes([*graph.nodes, *casts], outputs)
         _require_operators(nodes)
-        inputs = describe(graph.parameters[:own], self.options.input_shape_range)
+        inputs = describe(graph.parameters[:own], self.options.input_shape_range, self.options.input_format)
+        inputs = with_gears(inputs, self.options)
         if len(inputs) < own:
             raise ModelError(f"two inputs of {graph.name!r} have the same name")
         if self.options.outputs is not None:
@@ -119,12 +123,12 @@ class HybridModelBuilder:
         specs = [*inputs, *(state.input for state in variables)]
         taken = {p: spec for p, spec in zip(graph.parameters, specs, strict=True) if self._is_argument(spec)}
         arguments = tuple(p if p in taken else Constant.of(p.default, p.name) for p in graph.parameters)
+        graph = in_precision(with_arguments(graph, arguments), self.graph, self.options)
         attempt = partial(
             lower,
-            with_arguments(graph, arguments),
+            in_gears(graph, list(taken.values())),
             types or symbolic_types(list(taken.values()), trust_names=self.variant.trust_names),
-            rewrite=self.options.opt_level > 0,
-            without=self.options.disable_rewrites,
+            **self.options.lowering(),
         )
         lowered = attempt(optimistic=self.variant.optimistic)
         # A guard that fails midway starts the run over, which must not call a Python function twice.

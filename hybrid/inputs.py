@@ -30,6 +30,7 @@ class Input:
     ranges: tuple[Range, ...] = ()
     has_default: bool = False
     is_used: bool = True  # False where `outputs=` has pruned all that reads it
+    gears: tuple[tuple[int, tuple[int, ...]], ...] = ()  # axes, each with its size in every gear
 
     @classmethod
     def of(cls, parameter: Parameter) -> Input:
@@ -44,6 +45,14 @@ class Input:
     def convert(self, value: Any) -> Any:
         """The value in the form that a plan takes. Raises InputError if it has none."""
         data = _convert(value, self.type, f"input {self.name!r}")
+        if self.gears:
+            axes, sizes = zip(*self.gears, strict=True)
+            if tuple(data.shape[axis] for axis in axes) not in zip(*sizes, strict=True):
+                listed = ", ".join(str(list(gear)) for gear in zip(*sizes, strict=True))
+                raise ShapeRangeError(
+                    f"input {self.name!r} has shape {list(data.shape)}, but the gears for its axes "
+                    f"{list(axes)} are {listed}"
+                )
         if isinstance(self.type, TensorType):
             for axis, (size, allowed) in enumerate(zip(data.shape, self.ranges, strict=True)):
                 if not allowed.low <= size <= allowed.high:
@@ -63,8 +72,8 @@ class Input:
         return f"{self.name}: {self.type.dtype.name}[{', '.join(axes)}]"
 
 
-def describe(parameters: Sequence[Parameter], ranges: Ranges) -> list[Input]:
-    """The inputs, narrowed by `input_shape_range`."""
+def describe(parameters: Sequence[Parameter], ranges: Ranges, layout: str = "ND") -> list[Input]:
+    """The inputs, narrowed by `input_shape_range`. The letters of `layout` name axes too."""
     inputs = {parameter.name: Input.of(parameter) for parameter in parameters}
     ordered = [name for name, spec in inputs.items() if not spec.has_default]
     if ranges and isinstance(ranges[0][0], int) and len(ranges) != len(ordered):
@@ -81,6 +90,11 @@ def describe(parameters: Sequence[Parameter], ranges: Ranges) -> list[Input]:
                 if isinstance(spec.type, TensorType):
                     stated = [parse_axis(value) if str(size) == name else Range() for size in spec.type.shape]
                     inputs[other] = _narrowed(spec, stated)
+        elif layout != "ND" and name in tuple(layout):
+            stated = [parse_axis(value) if letter == name else Range() for letter in layout]
+            inputs |= {
+                k: _narrowed(spec, stated) for k, spec in inputs.items() if len(spec.ranges) == len(layout)
+            }
         else:
             raise OptionError(
                 f"input_shape_range: {name!r} is no input or dimension{suggestion(name, [*inputs, *axes])}; "

@@ -78,7 +78,8 @@ class GraphPlanner:
         if options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
-            executors.insert(0, CompiledExecutor())
+            fuse = options.buffer_optimize != "off_optimize"
+            executors.insert(0, CompiledExecutor(fuse=fuse, reuse_memory=not options.disable_reuse_memory))
         if depth < MAX_DEFERRED_DEPTH:
             executors.insert(0, DeferredExecutor())
         by_name = {executor.name: executor for executor in executors}

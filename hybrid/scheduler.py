@@ -215,16 +215,8 @@ class PlanLinker:
         inner = evolve(self, depth=self.depth + 1)
 
         def build() -> Plan:
-            rewrite, without = self.options.opt_level > 0, self.options.disable_rewrites
-            lowered = lower(
-                graph,
-                types,
-                optimistic=optimistic,
-                rewrite=rewrite,
-                without=without,
-                bound=bound,
-                prefix=prefix,
-            )
+            settings = self.options.lowering()
+            lowered = lower(graph, types, optimistic=optimistic, bound=bound, prefix=prefix, **settings)
             return GraphPlanner.plan_root(lowered, self.options, inner.depth)
 
         self.ledger.compiles += 1

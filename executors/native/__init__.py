@@ -5,10 +5,10 @@ The generators are imported only to compile, so loading a cached program stays q
 
 from collections.abc import Callable
 
-from executors.native.program import Program
+from executors.native.program import ALL_ON, Program, Switches
 from graph.ir import Graph, Node
 
-__all__ = ["Program", "accepts", "compile_region"]
+__all__ = ["Program", "Switches", "accepts", "compile_region"]
 
 
 def accepts(node: Node) -> bool:
@@ -19,9 +19,11 @@ def accepts(node: Node) -> bool:
     return can_lower(node, host())
 
 
-def compile_region(graph: Graph, progress: Callable[[int, int], None] | None = None) -> Program:
+def compile_region(
+    graph: Graph, progress: Callable[[int, int], None] | None = None, switches: Switches = ALL_ON
+) -> Program:
     """Each symbol of the graph must be bound by a node, or stand bare in the type of a parameter."""
     from executors.native.compiler import compile_graph
     from executors.native.target import host
 
-    return compile_graph(graph, host(), progress)
+    return compile_graph(graph, host(), progress, switches)

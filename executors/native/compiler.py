@@ -10,7 +10,7 @@ from executors.native.kernels.step import FramePlan
 from executors.native.llvm.function import Module
 from executors.native.llvm.jit import compile_module
 from executors.native.lowering.region import lower_region
-from executors.native.program import Program
+from executors.native.program import ALL_ON, Program, Switches
 from executors.native.runtime.layout import Frame
 from executors.native.runtime.library import runtime_library
 from executors.native.scalars import Buffer
@@ -21,9 +21,11 @@ from graph.ir import Graph
 Progress = Callable[[int, int], None]
 
 
-def compile_graph(graph: Graph, target: Target, progress: Progress | None = None) -> Program:
+def compile_graph(
+    graph: Graph, target: Target, progress: Progress | None = None, switches: Switches = ALL_ON
+) -> Program:
     report = progress or (lambda done, total: None)
-    region = lower_region(graph, target)
+    region = lower_region(graph, target, switches)
     report(1, 5)
     module, plan = Module(target), FramePlan(region.memory.blocks)
     for position in range(len(graph.outputs)):

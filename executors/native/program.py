@@ -73,3 +73,14 @@ class Program:
         from executors.native.region import Region
 
         return Region(self, threads)
+
+
+@frozen
+class Switches:
+    """The optimisations that a build may do without."""
+
+    fuse: bool = True
+    reuse_memory: bool = True
+
+
+ALL_ON = Switches()

@@ -21,8 +21,8 @@ from graph.types import TensorType
 from tests.tools.operator_samples import Sample, samples
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-# `GraphBuilder` records these, and no file holds them.
-NOT_ONNX = ("Case", "While")
+# `GraphBuilder` and the build options add these, and no ONNX file holds them.
+NOT_ONNX = ("Case", "While", "Gears", "Preprocess", "InFloat16", "InFloat32")
 # Native code holds these on every CPU, so the page does not depend on where it is written.
 ORDINARY = frozenset(map(np.dtype, "?bBhHiIqQfd"))
 

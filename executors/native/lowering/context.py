@@ -49,6 +49,7 @@ def shape_of(value: Value | None) -> Shape:
 @define(eq=False)
 class Lowering:
     target: Target
+    fuses: bool = True  # otherwise each result is stored
     block: Block = Factory(list)
     origin: Origin = Factory(Origin)
     tensors: dict[Value, Tensor] = Factory(dict)
@@ -162,7 +163,7 @@ class Lowering:
             for value, x in zip(
                 node.outputs, results if isinstance(results, list) else [results], strict=True
             ):
-                self.tensors[value] = self._settle(x, value, value in stored)
+                self.tensors[value] = self._settle(x, value, value in stored or not self.fuses)
             if not node.subgraphs:
                 self._credit(node, [s for s in self.block[start:] if isinstance(s, Kernel)])
             if node.checks:

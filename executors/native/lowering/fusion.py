@@ -36,8 +36,8 @@ LOOK_BACK = 12
 MAX_STORES = 24
 
 
-def fuse(block: Block, kept: set[Buffer]) -> None:
-    """`kept` are buffers that are read after the block."""
+def fuse(block: Block, kept: set[Buffer], joins: bool) -> None:
+    """`kept` are buffers that are read after the block. Without `joins`, kernels are only finished."""
     uses = Counter(buffer for statement in walk(block) for buffer in _touched(statement))
     uses.update(kept)
     passes: list[Callable[[Block, Uses], Block]] = [
@@ -50,6 +50,8 @@ def fuse(block: Block, kept: set[Buffer]) -> None:
         _tile_transposes,
         _add_variants,
     ]
+    if not joins:
+        passes = [step for step in passes if step in (_drop_idle, _finish_kernels, _add_variants)]
     for inner in [block, *(inner for statement in walk(block) for inner in statement.blocks())]:
         for step in passes:
             inner[:] = step(inner, uses)

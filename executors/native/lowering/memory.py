@@ -24,7 +24,7 @@ class MemoryPlan:
     reserves: defaultdict[Statement, list[Buffer]] = Factory(lambda: defaultdict(list))
 
 
-def plan_memory(block: Block, kept: set[Buffer]) -> MemoryPlan:
+def plan_memory(block: Block, kept: set[Buffer], reuse: bool) -> MemoryPlan:
     """`kept` are buffers that are read after the block."""
     plan, clock = MemoryPlan(), count()
     first: dict[Buffer, int] = {}
@@ -57,7 +57,8 @@ def plan_memory(block: Block, kept: set[Buffer]) -> MemoryPlan:
         key=lambda event: event[:2],
     ):
         if ends:
-            free.append(plan.blocks[buffer])
+            if reuse:
+                free.append(plan.blocks[buffer])
             continue
         size = buffer.size * buffer.dtype.itemsize
         wanted = typical(size)

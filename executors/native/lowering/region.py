@@ -8,6 +8,7 @@ from executors.native.lowering.context import RULES, Lowering, shape_of
 from executors.native.lowering.fusion import fuse
 from executors.native.lowering.memory import MemoryPlan, plan_memory
 from executors.native.lowering.tensors import Tensor
+from executors.native.program import Switches
 from executors.native.scalars import Buffer
 from executors.native.statements import Block, Move, walk
 from executors.native.target import Target
@@ -51,8 +52,8 @@ class LoweredRegion:
     memory: MemoryPlan
 
 
-def lower_region(graph: Graph, target: Target) -> LoweredRegion:
-    lw = Lowering(target)
+def lower_region(graph: Graph, target: Target, switches: Switches) -> LoweredRegion:
+    lw = Lowering(target, switches.fuse)
     inputs = []
     for parameter in graph.parameters:
         assert isinstance(parameter.type, TensorType)
@@ -79,5 +80,6 @@ def lower_region(graph: Graph, target: Target) -> LoweredRegion:
         known_on_entry = dims.symbols_in((x.shape, buffer.shape)) <= set(graph.binds)
         buffer.external = known_on_entry and buffer not in moved and buffer not in resized
         outputs.append(buffer)
-    fuse(lw.block, set(outputs))
-    return LoweredRegion(inputs, outputs, lw.block, plan_memory(lw.block, set(outputs)))
+    fuse(lw.block, set(outputs), switches.fuse)
+    memory = plan_memory(lw.block, set(outputs), switches.reuse_memory)
+    return LoweredRegion(inputs, outputs, lw.block, memory)
