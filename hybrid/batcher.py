@@ -30,7 +30,7 @@ MAX_FORMS = 4096
 # Copying this many elements holds up the loop for about a tenth of a millisecond.
 COPY_IN_PLACE = 1 << 18
 # The share of a batch that may be padding.
-MAX_WASTE = 0.1
+MAX_WASTE = 0.05
 # How far down the queue to look for requests of a similar length.
 LOOK_AHEAD = 256
 
