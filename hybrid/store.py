@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from hybrid.archive import Archive, Damaged
 from hybrid.model import HybridModel, Plan, Variant
 from hybrid.options import Options
 from hybrid.packed.cipher import Cipher
+from hybrid.packed.keys import KEY_BYTES
 from hybrid.packed.sources import Packed, graph_of, opened
 from hybrid.partition import NATIVE
 from hybrid.worker import Abort, Job
@@ -67,12 +69,14 @@ class _Found:
 def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) -> HybridModel:
     """With `abort`, even a small model is built in a child, where it cannot hold up an event loop."""
     with opened(source, given) as (source, options):
-        if isinstance(source, Graph):
-            options = options.with_ops_of(source)
-            _require_functions(source, options)
         content, is_large = _identify(source)
         is_large = is_large or (abort is not None and content is not None)
         cipher = source.file.reader.cache_cipher if isinstance(source, Packed) else None
+        if isinstance(source, Graph):
+            options = options.with_ops_of(source)
+            _require_functions(source, options)
+            if _came_encrypted(source):  # its key is not at hand, so nothing is kept for another load
+                content, cipher = None, Cipher(os.urandom(KEY_BYTES))
         name = content and _entry_name(content, options, Variant(), cipher)
         found = _look_up(name, cipher, source)
         if found is None and isinstance(source, Packed):
@@ -80,12 +84,17 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
             _require_functions(graph := graph_of(source), options)
             found = _build(Job(graph, options, Variant(), cipher, abort or Abort()), name, is_large)
         elif found is None:
-            job = Job(source, options, Variant(), None, abort or Abort())
+            job = Job(source, options, Variant(), cipher, abort or Abort())
             found = _build(job, name, is_large, lambda: _identify(source)[0] == content)
     if content is not None and found.externals is not None:
         content = cache.digest([content, repr(found.externals)])
     others = CachedSource(content if found.externals is not None else None, is_large, found.graph, cipher)
     return evolve(found.model, options=evolve(options, progress=None), source=others)
+
+
+def _came_encrypted(graph: Graph) -> bool:
+    called = (inner for node in graph.walk() for inner in node.subgraphs)
+    return any("encrypted" in part.metadata for part in (graph, *called))
 
 
 def _require_functions(graph: Graph, options: Options) -> None:

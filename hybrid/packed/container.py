@@ -172,7 +172,8 @@ class Reader:
             raise self._damaged("the checksum of its header and manifest does not match")
         self._unlock(cipher, key, salt, check)
         self.manifest = from_json(self._opened(stored, offset))
-        self.blocks, end = [], HEADER_BYTES
+        self.blocks: list[_Block] = []
+        end = HEADER_BYTES
         for entry in each(self.manifest["blocks"], dict):
             block = _Block(natural(entry["offset"]), natural(entry["length"]), expect(entry["sha256"], str))
             if block.offset != end:

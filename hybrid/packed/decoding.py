@@ -63,7 +63,9 @@ def _operator(name: str) -> Operator:
 
 
 def _provenance(about: Mapping[str, Any]) -> dict[str, Any]:
-    known = {key: expect(about[key], kind) for key, kind in vocabulary.PROVENANCE.items() if key in about}
+    known: dict[str, Any] = {
+        key: expect(about[key], kind) for key, kind in vocabulary.PROVENANCE.items() if key in about
+    }
     for key, kind in (("opsets", int), ("properties", str)):
         if key in about:
             known[key] = {name: expect(item, kind) for name, item in expect(about[key], dict).items()}
@@ -172,9 +174,9 @@ class Decoder:
             else _operator(expect(entry["op"], str))
         )
         inputs = tuple(None if k is None else pick(values, k, "value") for k in expect(entry["inputs"], list))
+        given: dict[str, Any] = expect(entry.get("attributes", {}), dict)
         attributes = {
-            vocabulary.ATTRIBUTES.get(name, name): self._value(item)
-            for name, item in expect(entry.get("attributes", {}), dict).items()
+            vocabulary.ATTRIBUTES.get(name, name): self._value(item) for name, item in given.items()
         }
         if callee is PYTHON:
             attributes = {"call": pick(self._functions, entry["function"], "function")}

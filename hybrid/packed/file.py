@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from attrs import frozen
 
+from graph import rewrites
 from graph.errors import ModelError, OptionError
 from graph.ir import Graph
 from graph.types import Array
-from hybrid.options import suggestion
+from hybrid.options import DEFINITIONS, Options, suggestion
 from hybrid.packed.container import Reader
 from hybrid.packed.fields import each, expect, from_json, pick, well_formed
 from hybrid.packed.keys import Key
@@ -70,7 +71,22 @@ class PackedFile:
         """The build options that were saved, as `load` takes them."""
         model = self._models[self.resolve(name)]
         with well_formed(self.reader.label):
-            return dict(expect(model["options"], dict))
+            saved = dict(expect(model["options"], dict))
+            for option, value in saved.items():
+                definition = DEFINITIONS.get(option)
+                # A file must not make its reader open another.
+                if (
+                    not definition
+                    or not definition.write
+                    or (definition.reads_file and isinstance(value, str))
+                ):
+                    raise ValueError(f"a file cannot hold this value of the option {option!r}")
+            if "disable_rewrites" in saved:  # rewrites come and go between releases
+                saved["disable_rewrites"] = [
+                    n for n in each(saved["disable_rewrites"], str) if n in rewrites.names()
+                ]
+            Options.parse(saved)
+        return saved
 
     def _document(self, name: str) -> dict[str, Any]:
         document = from_json(self.reader.block(self._models[name]["block"]))
@@ -104,6 +120,8 @@ class PackedFile:
             self.reader.check_the_rest()
         if self.metadata:
             graph.metadata["user"] = self.metadata
+        if self.reader.cache_cipher is not None:
+            graph.metadata["encrypted"] = True
         if modify is not None:
             edit(graph, modify)
         return graph

@@ -13,7 +13,7 @@ from attrs import frozen
 
 from graph.errors import ModelError, OptionError
 from graph.ir import Graph
-from hybrid.options import Options
+from hybrid.options import GEARS, Options
 from hybrid.packed.container import is_packed, refuse_key
 from hybrid.packed.file import PackedFile
 from hybrid.packed.keys import Key
@@ -41,11 +41,22 @@ class Packed:
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """The caller's options win over the file's."""
-        try:
-            return Options.parse(self.file.options(self.name) | dict(given))
-        except OptionError as error:
-            Options.parse(given)
-            raise ModelError(f"the options in {self.file.reader.label} do not apply: {error}") from None
+        saved = self.file.options(self.name)
+        return Options.parse({name: saved[name] for name in saved.keys() - _displaced(given)} | dict(given))
+
+
+def _displaced(given: Mapping[str, Any]) -> set[str]:
+    """The saved options that would contradict those given, or make no sense beside them."""
+    names = set()
+    if given.keys() & {"input_shape", "input_shape_range"}:
+        names |= {"input_shape", "input_shape_range", *GEARS}
+    elif given.keys() & GEARS:
+        names |= {"input_shape_range", *GEARS}
+    if given.get("precision_mode", "allow_mix_precision") != "allow_mix_precision":
+        names.add("modify_mixlist")
+    if "op_select_implmode" in given:
+        names.add("optypelist_for_implmode")
+    return names
 
 
 @contextmanager

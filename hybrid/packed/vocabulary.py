@@ -34,6 +34,8 @@ OPERATORS = {
     "hybrid::LessEqual": "less_equal",
 }
 ATTRIBUTES = {"hybrid::captures": "captures", "hybrid::force_inference": FORCE_INFERENCE}
+# Besides the primitives, which are in lower case.
+_INTERNAL = frozenset(("Gears", "InFloat16", "InFloat32", "Preprocess", *OPERATORS.values()))
 
 # What a graph's `metadata` holds of the ONNX model that it came from.
 PROVENANCE: dict[str, type] = {
@@ -52,5 +54,5 @@ MAX_UNFOLDED_NODES = 1 << 20
 
 
 def is_internal(op: str) -> bool:
-    """Primitives may change in any release, and they trust their attributes."""
-    return "::" not in op and not op[:1].isupper()
+    """Whether the name may change in any release, which keeps it out of files."""
+    return op in _INTERNAL or ("::" not in op and not op[:1].isupper())
