@@ -15,6 +15,7 @@ from graph.analysis.folding import Group, fold
 from graph.analysis.structure import Flow, Link
 from graph.analysis.survey import Entry, Survey
 from graph.analysis.text import counted, printable
+from graph.registry import PYTHON
 from graph.types import FLOAT32, TensorType, Type
 
 _PRODUCTS = frozenset({"matmul", "matmul_integer", "conv"})
@@ -44,6 +45,19 @@ class Box:
         for child in self.children:
             yield from child.walk()
 
+    def drop_implied_edges(self) -> None:
+        """An edge without values only shows an order, which a longer path may show already."""
+        readers: dict[Box, set[Box]] = {child: set() for child in self.children}
+        for source, target in self.edges:
+            readers[source].add(target)
+        for source, target in [ends for ends, values in self.edges.items() if not values]:
+            reached = front = readers[source] - {target}
+            while front := {reader for box in front for reader in readers[box]} - reached:
+                reached = reached | front
+            if target in reached:
+                del self.edges[source, target]
+                readers[source].remove(target)
+
     @property
     def lineage(self) -> list[Box]:
         return [self] if self.parent is None else [*self.parent.lineage, self]
@@ -63,7 +77,7 @@ def _tone(entry: Entry) -> str:
     if entry.bodies:
         return "control"
     if entry.status == "unknown":
-        return "unknown"
+        return "python" if entry.node.callee is PYTHON else "unknown"
     if any(node.op in _PRODUCTS for node in entry.lowered):
         return "product"
     return "movement" if entry.flops == 0 else "arithmetic"
@@ -152,24 +166,30 @@ class Diagram:
                 box = home.add("port", port.name, shape_text(port.type), port.kind)
                 box.facts = [(port.kind, printable(port.name)), ("type", printable(str(port.type)))]
                 self.homes[port.key] = [box]
+        order = {box: position for position, box in enumerate(self.root.walk())}
         for source, link in self._links:
             if source in self.homes and link.target in self.homes:
                 type_ = link.type if source == link.source or link.source in self._removed else None
-                self.connect(self.homes[source][-1], self.homes[link.target][0], link.value, type_)
+                # Of a node's several boxes, the edge joins those that keep it pointing forward.
+                starts, ends = self.homes[source], self.homes[link.target]
+                start = next((b for b in reversed(starts) if order[b] < order[ends[-1]]), starts[0])
+                end = next((b for b in ends if order[b] > order[start]), ends[0])
+                self.connect(start, end, link.value, type_)
         for boxes in self.homes.values():
             for earlier, later in pairwise(boxes):
                 self.connect(earlier, later)
-        self._summarize(self.root)
+        for box in self.root.walk():
+            box.drop_implied_edges()
+            self._summarize(box)
 
     def weight(self, box: Box) -> float:
         entries = {inner.entry for inner in box.walk()}
         return sum(self.weights.get(entry, 0) for entry in entries if entry is not None)
 
-    def _summarize(self, root: Box) -> None:
-        for box in root.walk():
-            operators = Counter(inner.title for inner in box.walk() if inner.entry and inner is not box)
-            if operators:
-                box.facts.append(("nodes", ", ".join(f"{op} {n}" for op, n in operators.most_common())))
-            if box.kind in ("scope", "body"):
-                weight = self.weight(box)
-                box.note = counted(operators.total(), "node") + (f" · {self.unit(weight)}" if weight else "")
+    def _summarize(self, box: Box) -> None:
+        operators = Counter(inner.title for inner in box.walk() if inner.entry and inner is not box)
+        if operators:
+            box.facts.append(("nodes", ", ".join(f"{op} {n}" for op, n in operators.most_common())))
+        if box.kind in ("scope", "body"):
+            weight = self.weight(box)
+            box.note = counted(operators.total(), "node") + (f" · {self.unit(weight)}" if weight else "")

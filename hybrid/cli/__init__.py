@@ -6,6 +6,7 @@ The exit status is 0 for success, 1 for an error, 2 for bad usage, and 3 if `che
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse does not resume a list of positionals after an option
         args.inputs = [*args.inputs, *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = args.action(args) or 0
         sys.stdout.flush()

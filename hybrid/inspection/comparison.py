@@ -16,13 +16,13 @@ from attrs import evolve, frozen
 from graph.analysis.text import printable
 from graph.dims import Symbol
 from graph.errors import NodeError, OptionError
-from graph.ir import Graph, Node, Parameter, Result, Value
+from graph.ir import Constant, Graph, Node, Parameter, Result, Value
 from graph.scope import live_nodes
 from graph.types import TensorType, Type, is_float, type_of
 from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
-from hybrid.inspection.subjects import Subject
-from hybrid.inspection.values import Call, Finding, Step, arguments_of, watch
+from hybrid.inspection.subjects import Case, Subject
+from hybrid.inspection.values import Call, Finding, Step, watch
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
 
@@ -93,11 +93,12 @@ def check(
     if not tolerance >= 0:
         raise OptionError(f"tolerance must be 0 or more, not {tolerance!r}")
     subject = Subject.of(source, options)
-    graph = HybridModelBuilder.of(subject.graph, subject.options, Variant()).select()[0]
-    wanted = len(graph.outputs) - len(graph.metadata.get("variables", ()))
-    # Selecting binds Python functions by name, but keeps the values, so the original nodes serve.
-    graph = evolve(subject.graph, outputs=graph.outputs[:wanted], output_names=graph.output_names[:wanted])
-    trial = _Trial(graph, arguments_of(subject, feeds), subject.options, tolerance, feeds.keys())
+    case = subject.case(feeds)
+    wanted = len(case.graph.outputs) - len(case.graph.metadata.get("variables", ()))
+    graph = evolve(
+        case.graph, outputs=case.graph.outputs[:wanted], output_names=case.graph.output_names[:wanted]
+    )
+    trial = _Trial(evolve(case, graph=graph), subject.options, tolerance)
     if subject.model is not None and not trial.shared:
         found = _run(subject.model, feeds)
     else:
@@ -124,18 +125,21 @@ def _open_type(data: Any, name: str) -> Type:
 
 
 class _Trial:
-    """One graph on one set of arguments. Inputs with defaults are constants, unless they are `given`."""
+    """One case, with every value that the host gave its outermost nodes."""
 
-    def __init__(
-        self, graph: Graph, arguments: Sequence[Any], options: Options, tolerance: float, given: Any = ()
-    ) -> None:
-        self.graph, self.options, self.tolerance = graph, options, tolerance
-        self.nodes = live_nodes(graph.nodes, graph.outputs)
-        self.host: dict[Value, Any] = dict(zip(graph.parameters, arguments, strict=True))
+    def __init__(self, case: Case, options: Options, tolerance: float) -> None:
+        self.graph, self.options, self.tolerance = case.graph, options, tolerance
+        self.nodes = live_nodes(self.graph.nodes, self.graph.outputs)
+        self.host: dict[Value, Any] = dict(zip(self.graph.parameters, case.arguments, strict=True))
         self.calls: dict[Node, list[Call]] = {node: [] for node in self.nodes}
-        self.results = watch(graph, arguments, options, on_step=self._note, on_call=self._note_call)
+        self.results = watch(self.graph, case.arguments, options, on_step=self._note, on_call=self._note_call)
         self.shared = [node for node in self.nodes if node.has_effect]
-        self.fed = [p for p in graph.parameters if p.default is None or p.name in given]
+        taken = (value for node in self.shared for value in node.outputs)
+        types: dict[Value, Type] = {
+            value: _open_type(self.host[value], f"@{k}") for k, value in enumerate(taken)
+        }
+        fed = [*case.types.items(), *types.items()]
+        self.inputs = {value: Parameter(f"input {k}", type_) for k, (value, type_) in enumerate(fed)}
 
     def _note(self, step: Step) -> None:
         if step.node in self.calls:
@@ -146,33 +150,22 @@ class _Trial:
             self.calls[call.owner].append(call)
 
     def build(self, outputs: Sequence[Value]) -> HybridModel:
-        taken = [value for node in self.shared for value in node.outputs]
-        inputs: dict[Any, Parameter] = {
-            p: evolve(p, default=None) if p in self.fed else p for p in self.graph.parameters
-        }
-        inputs |= {v: Parameter(f"@{k}", _open_type(self.host[v], f"@{k}")) for k, v in enumerate(taken)}
+        fixed: dict[Any, Value] = {p: Constant.of(self.host[p]) for p in self.graph.parameters}
+        fixed |= self.inputs
         nodes = [
-            evolve(node, inputs=tuple(inputs.get(value, value) for value in node.inputs))
+            evolve(node, inputs=tuple(fixed.get(value, value) for value in node.inputs))
             for node in self.nodes
             if node not in self.shared
         ]
-        names = tuple(map(str, range(len(outputs))))
-        graph = Graph(
-            self.graph.name, list(inputs.values()), nodes, [inputs.get(v, v) for v in outputs], names
-        )
-        ranges = self.options.input_shape_range
-        if ranges and isinstance(ranges[0][0], int):  # positions would count the new inputs too
-            named = [p.name for p in self.graph.parameters if p.default is None]
-            ranges = tuple((named[int(position)], shape) for position, shape in ranges)
-        options = evolve(self.options, outputs=None, ops=(), input_shape_range=ranges)
+        results, names = [fixed.get(value, value) for value in outputs], tuple(map(str, range(len(outputs))))
+        graph = Graph(self.graph.name, list(self.inputs.values()), nodes, results, names)
+        options = evolve(self.options, outputs=None, ops=(), input_shape_range=())
         return HybridModelBuilder.of(graph, options, Variant()).build()
 
     def compiled(self, outputs: Sequence[Value], model: HybridModel | None = None) -> list[Any]:
-        feeds = {parameter.name: self.host[parameter] for parameter in self.fed}
-        feeds |= {
-            f"@{k}": self.host[v] for k, v in enumerate(v for node in self.shared for v in node.outputs)
-        }
-        return _run(model or self.build(outputs), feeds)
+        return _run(
+            model or self.build(outputs), {p.name: self.host[value] for value, p in self.inputs.items()}
+        )
 
     def _fault(self, count: int) -> tuple[str, str] | None:
         """The worst of the values that pass from the first `count` nodes to the rest, if one is wrong."""
@@ -201,32 +194,17 @@ class _Trial:
 
     def _inside(self, node: Node) -> Finding | None:
         """Each execution of a subgraph starts from the host's values, so that errors cannot pile up."""
-        options = evolve(self.options, input_shape_range=())
-        built: dict[object, tuple[Graph, HybridModel]] = {}
+        built: dict[object, HybridModel] = {}
         for call in self.calls[node]:
-            kinds = [(getattr(data, "dtype", None), getattr(data, "ndim", None)) for data in call.arguments]
-            key = call.graph, *kinds
-            graph = built[key][0] if key in built else _standing_alone(call)
-            trial = _Trial(graph, call.arguments, options, self.tolerance)
+            graph, given = call.graph, enumerate(zip(call.graph.parameters, call.arguments, strict=True))
+            types = {parameter: _open_type(data, f"input {k}") for k, (parameter, data) in given}
+            trial = _Trial(Case(graph, list(call.arguments), types), self.options, self.tolerance)
+            key = graph, *(parameter.type for parameter in trial.inputs.values())
             if key not in built:
-                built[key] = graph, trial.build(graph.outputs)
-            errors = map(difference, trial.compiled(graph.outputs, built[key][1]), trial.results)
+                built[key] = trial.build(graph.outputs)
+            errors = map(difference, trial.compiled(graph.outputs, built[key]), trial.results)
             if max(errors, default=(0, ""))[0] > self.tolerance and (found := trial.culprit()):
                 turns = found.iterations if call.iteration is None else (call.iteration, *found.iterations)
                 origin = evolve(found.origin, path=(call.label, *found.origin.path))
                 return evolve(found, origin=origin, iterations=turns)
         return None
-
-
-def _standing_alone(call: Call) -> Graph:
-    graph = call.graph
-    inputs: dict[Any, Parameter] = {
-        parameter: Parameter(f"input {k}", _open_type(data, f"input {k}"))
-        for k, (parameter, data) in enumerate(zip(graph.parameters, call.arguments, strict=True))
-    }
-    nodes = [
-        evolve(node, inputs=tuple(inputs.get(value, value) for value in node.inputs)) for node in graph.nodes
-    ]
-    return Graph(
-        graph.name, list(inputs.values()), nodes, [inputs.get(value, value) for value in graph.outputs]
-    )

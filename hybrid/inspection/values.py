@@ -16,7 +16,7 @@ from attrs import Factory, define, evolve, frozen
 
 from executors.protocol import derive_key
 from graph.analysis.text import printable
-from graph.errors import ModelError, OptionError
+from graph.errors import OptionError
 from graph.ir import Constant, Graph, Node, Origin, Parameter, Result
 from graph.lower import interpret
 from graph.registry import PYTHON, Operator
@@ -25,7 +25,6 @@ from graph.types import FLOAT64, is_float, type_of
 from graph.var import Var
 from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
-from hybrid.inputs import convert_request, describe
 from hybrid.inspection.subjects import Subject
 from hybrid.options import Options, suggestion
 
@@ -125,20 +124,8 @@ class _Watcher(Tracer):
         return iter(executor.run_sync({str(k): d for k, d in enumerate(given) if d is not None}).values())
 
 
-def arguments_of(subject: Subject, feeds: Mapping[str, Any]) -> list[Any]:
-    """What each parameter of the graph gets. Variables have their first values."""
-    graph, variables = subject.graph, subject.graph.metadata.get("variables", ())
-    own = graph.parameters[: len(graph.parameters) - len(variables)]
-    specs = describe(own, subject.options.input_shape_range)
-    request = convert_request({spec.name: spec for spec in specs}, feeds)
-    return [*(request.get(p.name, p.default) for p in own), *(variable.initial for variable in variables)]
-
-
 def watch(graph: Graph, arguments: Sequence[Any], options: Options, **listeners: Any) -> list[Any]:
     """Runs the graph and gives its results. The listeners are `on_step` and `on_call`."""
-    known = dict(options.ops)
-    if missing := {n.op for n in graph.walk() if type(n.callee) is Operator and n.op not in known}:
-        raise ModelError(f"the model needs operators that Hybrid lacks: {', '.join(sorted(missing))}")
     keys = map(partial(derive_key, options.seed or 0), count())
     watcher = partial(_Watcher, options=options, own=set(graph.walk()), **listeners)
     return interpret(graph, arguments, keys.__next__, watcher)
@@ -150,7 +137,8 @@ def _each_value(
     names: Sequence[str] | None,
     visit: Callable[[Step, str, Any], None],
 ) -> None:
-    graph = subject.graph
+    case = subject.case(feeds)
+    graph = case.graph
     named = {value: [value.name] for node in graph.walk() for value in node.outputs}
     for name, value in zip(graph.output_names, graph.outputs, strict=True):
         if isinstance(value, Result) and name != value.name:
@@ -169,7 +157,7 @@ def _each_value(
     extra = [v for node in graph.nodes for v in node.outputs if names and not set(named[v]).isdisjoint(names)]
     watch(
         evolve(graph, outputs=[*graph.outputs, *extra]),
-        arguments_of(subject, feeds),
+        case.arguments,
         subject.options,
         on_step=on_step,
     )
@@ -291,8 +279,9 @@ def first_nan(
                     problem = f"{what}, first at {place}. The node was given {given}"
                     raise _Found(Finding(step.origin, step.iterations, value.name, problem))
 
+    case = subject.case(feeds)
     try:
-        watch(subject.graph, arguments_of(subject, feeds), subject.options, on_step=on_step)
+        watch(case.graph, case.arguments, subject.options, on_step=on_step)
     except _Found as found:
         finding: Finding = found.args[0]
         return finding

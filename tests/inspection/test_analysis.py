@@ -244,3 +244,14 @@ def test_the_picture_of_a_large_model_has_every_live_node_in_small_groups_withou
     assert max(len(box.children) for box in boxes) <= 40
     assert {"enc_p", "dp", "flow", "dec"} <= {box.title for box in diagram.root.children}
     assert all(nx.is_directed_acyclic_graph(nx.DiGraph(list(box.edges))) for box in boxes)
+
+
+def test_a_node_with_work_on_both_sides_of_a_cut_draws_no_edge_backwards():
+    b = hybrid.GraphBuilder()
+    query = b.input("x", np.float32, ["n", 32]) @ weights(32, 32)
+    found = b.python(hybrid.op(np.asarray, "float32[n, 32] -> float32[n, hits, 32]"), query)
+    graph = b.build(y=b.op.Einsum(found, query, equation="nhd,nd->nh", name="scores"))
+    diagram = analyze(hybrid.load(graph)).diagram({}, str)
+    diagram.finish()
+    assert len(diagram.homes["scores"]) == 2
+    assert nx.is_directed_acyclic_graph(nx.DiGraph(list(diagram.root.edges)))

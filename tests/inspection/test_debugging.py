@@ -88,6 +88,13 @@ def test_a_sound_plan_agrees():
     assert comparison and comparison.culprit is None and comparison.errors["y"] < 1e-5
 
 
+def test_inputs_that_the_chosen_outputs_do_not_need_may_be_left_out():
+    model = parsed("g (float[n] a, float[n] b) => (float[n] y) { root = Sqrt(a)  y = Add(root, b) }")
+    options = {"outputs": ["root"], "input_shape_range": "[1~4],[1~4]"}
+    assert list(check(model, {"a": [4]}, **options).errors) == ["root"]
+    assert first_nan(model, {"a": [-4]}, **options).node == "root"
+
+
 def test_random_nodes_are_shared_between_the_paths():
     model = parsed("g (float[n] x) => (float[n] y) { [noise] r = RandomNormalLike(x)  y = Add(x, r) }")
     comparison = check(model, {"x": weights(9)})

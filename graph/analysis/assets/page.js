@@ -44,7 +44,9 @@ function listFacts(panel, facts) {
   const list = add(panel, "dl");
   for (const [name, text] of facts) {
     add(list, "dt", "", name);
-    add(list, "dd", "", text).onclick = (event) => event.target.classList.add("whole");
+    const item = add(list, "dd");
+    item.onclick = () => item.classList.add("whole");
+    for (const part of text.split(/(?<=[*/])/)) item.append(part, document.createElement("wbr"));
   }
 }
 

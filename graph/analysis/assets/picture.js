@@ -118,7 +118,7 @@ class Picture {
       return child.open ? Math.min(Math.max(x, child.x + 24), child.x + child.w - 24) : child.x + child.w / 2;
     };
     const gap = route.at(-1)[1] - route[0][1];
-    const direct = gap > 0 && gap < 56;
+    const direct = gap > 0 && gap < 56 && (source.open || target.open);
     const start = [across(source, target, points[3]), source.y + source.h];
     const end = [across(target, source.open ? { x: start[0], w: 0 } : source, points.at(-4)), target.y];
     if (direct) {
