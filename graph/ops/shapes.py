@@ -49,9 +49,13 @@ def reshape(b: Tracer, x: Var, shape: Var, *, allowzero: int = 0) -> Var:
     rest = _quotient(
         x.shape, [size if is_open == 0 else dims.maximum(size, -size) for size, is_open in pairs]
     )
-    return x.reshape(
-        [size if is_open == 0 else dims.maximum(size, is_open * rest) for size, is_open in pairs]
-    )
+    sizes = [size if is_open == 0 else dims.maximum(size, is_open * rest) for size, is_open in pairs]
+    # A size that may be -1 mentions all the others, so a chain of Reshapes would grow exponentially.
+    if unsure := [axis for axis, is_open in enumerate(open_ends) if not isinstance(is_open, int)]:
+        named = b.sizes_of(b.op.bind(b.tensor_of([sizes[axis] for axis in unsure])))
+        for axis, symbol in zip(unsure, named, strict=True):
+            sizes[axis] = symbol
+    return x.reshape(sizes)
 
 
 def _quotient(shape: Sequence[Dim], others: Sequence[Dim]) -> Dim:

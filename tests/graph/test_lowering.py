@@ -87,3 +87,15 @@ def test_a_model_that_works_only_where_an_assumption_fails():
         y = Squeeze(first, zero)
     }""")
     assert run_lowered(lower(graph), [np.float32([7])])[0].tolist() == 7
+
+
+def test_sizes_that_may_be_open_do_not_grow_along_a_chain_of_reshapes():
+    def chain(length):
+        steps = " ".join(f"x{k + 1} = Reshape(x{k}, {'ab'[k % 2]})" for k in range(length))
+        graph = read(f"chain (float[n] x0, int64[2] a, int64[2] b) => (float[] x{length}) {{ {steps} }}")
+        return lower(graph, optimistic=False)
+
+    short, long = chain(2), chain(4)
+    assert len(str(long.outputs[0].type)) < 2 * len(str(short.outputs[0].type))
+    arguments = [np.zeros(12, np.float32), np.array([-1, 3]), np.array([0, -1])]
+    assert run_lowered(long, arguments)[0].shape == (4, 3)
