@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from graph.analysis.text import printable
 from graph.errors import HybridError
-from hybrid.cli import check, demo, dump, inspect, profile, run
+from hybrid.cli import build, check, demo, dump, inspect, profile, run
 
-COMMANDS = (demo, run, inspect, profile, check, dump)
+COMMANDS = (demo, run, build, inspect, profile, check, dump)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,17 +6,14 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Container
 from typing import Any
 
 from graph.analysis.text import printable
 from hybrid.network import Network, load
+from hybrid.options import DEFINITIONS
 
 BAR_WIDTH = 30
-_OPTIONS = ("input_shape_range", "outputs", "threads", "seed", "executor", "opt_level", "disable_rewrites")
-
-
-def names(text: str) -> list[str]:
-    return text.split(",")
 
 
 def positive(text: str) -> int:
@@ -29,19 +26,20 @@ def add_model(parser: argparse.ArgumentParser, *, builds: bool = True) -> None:
     """The model, `--json`, and the options of `load` if the command `builds` a plan."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
     parser.add_argument("--json", action="store_true", help="report as JSON")
-    if not builds:
-        return
+    if builds:
+        add_options(parser, DEFINITIONS.keys() - {"enable_compress_weight", "compress_weight_conf"})
+
+
+def add_options(parser: argparse.ArgumentParser, chosen: Container[str]) -> None:
     add = parser.add_argument_group("options of the build").add_argument
-    add("--input_shape_range", "--input-shape-range", metavar="RANGES", help='such as "ids:[1~64, 1~512]"')
-    add("--outputs", type=names, metavar="A,B", help="compute only these values")
-    add("--threads", type=int, metavar="N", help="the most that a run uses")
-    add("--executor", choices=["native", "host"], help="host runs NumPy alone")
-    add("--opt_level", "--opt-level", type=int, choices=[0, 1], help="0 turns all rewrites off")
-    add("--disable_rewrites", "--disable-rewrites", type=names, metavar="A,B", help="turn these rewrites off")
+    for name, option in DEFINITIONS.items():
+        if option.form and name in chosen:
+            flags = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+            add(*flags, type=option.from_text, metavar=option.form, help=option.help)
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) is not None}
+    return {name: value for name in DEFINITIONS if (value := getattr(args, name, None)) is not None}
 
 
 def _draw_bar(done: int, total: int) -> None:

@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from hybrid.inspection import analyze
+    from hybrid.inspection.analysis import ANALYSED
 
     options, model, refusal = options_of(args), None, ""
     if not args.no_plan:
@@ -38,7 +39,7 @@ def main(args: argparse.Namespace) -> None:
                 model = network.model
         except ModelError as error:  # the graph may still be worth a look
             refusal = str(error)
-            options = {name: options[name] for name in options.keys() - {"threads", "executor", "outputs"}}
+            options = {name: options[name] for name in options.keys() & ANALYSED}
     analysis = analyze(args.model, **options) if model is None else analyze(model)
     words = analysis.vocabulary
     axes = {*words.aliases, *words.meanings}

@@ -29,13 +29,15 @@ from hybrid.model import HybridModel, Partition, Plan
 from hybrid.options import Options
 from hybrid.partition import NATIVE
 
+ANALYSED = {"input_shape", "input_shape_range", "input_format", "opt_level", "disable_rewrites", "ops"}
+
 
 def analyze(source: Any, **options: Any) -> GraphAnalysis:
     """Analyses a graph or a file, without running or compiling it. A network or a model adds its plan."""
     subject = Subject.of(source, options)
     if subject.model is not None:
         return ModelAnalysis(subject.model)
-    if extra := options.keys() - {"input_shape_range", "opt_level", "disable_rewrites", "ops"}:
+    if extra := options.keys() - ANALYSED:
         raise OptionError(
             f"{', '.join(sorted(extra))} would have no effect: load the model, and analyse that"
         )
@@ -46,7 +48,8 @@ def analyze(source: Any, **options: Any) -> GraphAnalysis:
 def _settings(graph: Graph, options: Options) -> dict[str, Any]:
     """Those of the build, so that the symbols here are the plan's."""
     own = len(graph.parameters) - len(graph.metadata.get("variables", ()))
-    specs = describe(graph.parameters[:own], options.input_shape_range) + describe(graph.parameters[own:], ())
+    specs = describe(graph.parameters[:own], options.input_shape_range, options.input_format)
+    specs += describe(graph.parameters[own:], ())
     return {
         "types": symbolic_types([spec for spec in specs if not spec.has_default], trust_names=True),
         "rewrite": options.opt_level > 0,

@@ -134,6 +134,10 @@ class Profile:
             lines.append(
                 [duration(rest), f"{rest / self.seconds:.1%}", "", "", f"{len(rows) - top} more", ""]
             )
+        outside = self.seconds - sum(row["own_seconds"] for row in rows)
+        lines.append(
+            [duration(outside), f"{outside / self.seconds:.1%}", "", "", "checks and the profiler", ""]
+        )
         rate = self.flops / self.seconds / 1e9
         heading = (
             f"{duration(self.seconds)} a run, the mean of {counted(self.runs, 'run')}, at {rate:.1f} GFLOP/s"

@@ -11,10 +11,11 @@ from graph.errors import OptionError
 from graph.ir import Graph, Parameter
 from graph.types import Type
 from hybrid.builder import HybridModelBuilder
+from hybrid.adapting import with_inputs
 from hybrid.executor import HybridModelExecutor
 from hybrid.inputs import convert_request, symbolic_types
 from hybrid.model import HybridModel, Variant
-from hybrid.options import Options
+from hybrid.options import GEARS, Options
 from hybrid.packed.sources import read_model
 
 
@@ -38,10 +39,10 @@ class Subject:
         model = source.model if isinstance(source, HybridModelExecutor) else source
         if not isinstance(model, HybridModel):
             graph, parsed = read_model(source, **options)
-            return cls(graph, parsed.with_ops_of(graph))
+            return cls(*_as_fed(graph, parsed.with_ops_of(graph)))
         if options:
             raise OptionError(f"{', '.join(options)} must be given when the model is built")
-        return cls(model.source.graph(), model.options, model)
+        return cls(*_as_fed(model.source.graph(), model.options), model)
 
     def case(self, feeds: Mapping[str, Any]) -> Case:
         """The graph as written, with the chosen outputs, on a request. Variables have their first values."""
@@ -54,3 +55,9 @@ class Subject:
             [request.get(parameter.name, parameter.default) for parameter in self.graph.parameters],
             {p: symbolic_types([spec], trust_names=True)[0] for p, spec in specs if p.name in request},
         )
+
+
+def _as_fed(graph: Graph, options: Options) -> tuple[Graph, Options]:
+    """The graph with the inputs that a request has, and the options that still apply to its inner values."""
+    done: dict[str, Any] = dict.fromkeys(("input_shape", *GEARS, "insert_op_conf", "output_type"), ())
+    return with_inputs(graph, options), evolve(options, **done)
