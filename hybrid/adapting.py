@@ -138,7 +138,7 @@ def in_precision(graph: Graph, whole: Graph, options: Options) -> Graph:
 
 def _require_types(option: str, names: Iterable[str]) -> None:
     for name in names:
-        if name not in (known := {operator_type(op) for op in operators()}):
+        if name not in (known := {op for op in operators() if op == operator_type(op)} | precision.HALVABLE):
             raise OptionError(f"{option}: there is no operator type {name!r}{suggestion(name, known)}")
 
 

@@ -19,6 +19,7 @@ from graph.scope import live_nodes, with_arguments
 from graph.types import Type
 from hybrid.adapting import cast_outputs, in_gears, in_precision, with_gears, with_inputs
 from hybrid.inputs import Input, describe, symbolic_types
+from hybrid.log import logger, set_level
 from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
 from hybrid.options import Options, suggestion
 from hybrid.planner import GraphPlanner
@@ -62,8 +63,12 @@ class HybridModelBuilder:
         return self._lower(*self.select(), types)
 
     def build(self) -> HybridModel:
+        set_level(self.options.log)
         graph, inputs, variables = self.select()
         lowered = self._lower(graph, inputs, variables)
+        logger.info(
+            "%r: compiling %d nodes as %d operations", graph.name, len(graph.nodes), len(lowered.nodes)
+        )
         growths: tuple[Growth, ...] = ()
         if self.variant.grown:
             lowered, growths = grow_in_place(lowered, self.variant.grown)

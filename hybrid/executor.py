@@ -28,6 +28,7 @@ from graph.types import UINT64, type_of
 from hybrid.builder import HybridModelBuilder
 from hybrid.flights import Flights
 from hybrid.inputs import conversion_cost, convert_request, fits, symbolic_types
+from hybrid.log import logger
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
 from hybrid.partition import NATIVE
@@ -236,6 +237,7 @@ class HybridModelExecutor:
             return self._schedulers[variant]
 
     def _compile(self, variant: Variant) -> tuple[HybridModel, Scheduler]:
+        logger.warning("%r: a request waits for another plan, %s", self.model.name, variant)
         model = self.model.source.build(self._options, variant)
         self._linker.ledger.compiles += 1
         return model, self._linker.link(model.plan)

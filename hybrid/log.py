@@ -1,6 +1,10 @@
 """The `hybrid` logger, which is silent until the program or the `log` option sets it up."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graph.errors import HybridError
 
 LEVELS = {
     "null": logging.CRITICAL + 1,
@@ -24,3 +28,12 @@ def set_level(name: str) -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("hybrid: %(levelname)s: %(message)s"))
         logger.addHandler(handler)
+
+
+@contextmanager
+def failures_logged() -> Iterator[None]:
+    try:
+        yield
+    except HybridError as error:
+        logger.error("the model did not load: %s", error)
+        raise

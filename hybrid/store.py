@@ -18,6 +18,7 @@ from graph.ir import Graph
 from graph.python import embedded_ops
 from hybrid import archive, cache
 from hybrid.archive import Archive, Damaged
+from hybrid.log import failures_logged, logger, set_level
 from hybrid.model import HybridModel, Plan, Variant
 from hybrid.options import Options
 from hybrid.packed.cipher import Cipher
@@ -68,7 +69,8 @@ class _Found:
 
 def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) -> HybridModel:
     """With `abort`, even a small model is built in a child, where it cannot hold up an event loop."""
-    with opened(source, given) as (source, options):
+    with failures_logged(), opened(source, given) as (source, options):
+        set_level(options.log)
         content, is_large = _identify(source)
         is_large = is_large or (abort is not None and content is not None)
         cipher = source.file.reader.cache_cipher if isinstance(source, Packed) else None
@@ -79,6 +81,7 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
                 content, cipher = None, Cipher(os.urandom(KEY_BYTES))
         name = content and _entry_name(content, options, Variant(), cipher)
         found = _look_up(name, cipher, source)
+        logger.info("the model is %s", "in the compile cache" if found else "not cached, so it is built")
         if found is None and isinstance(source, Packed):
             # Read here, so that a child needs neither the key nor a file that may since have been replaced.
             _require_functions(graph := graph_of(source), options)
@@ -86,6 +89,7 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
         elif found is None:
             job = Job(source, options, Variant(), cipher, abort or Abort())
             found = _build(job, name, is_large, lambda: _identify(source)[0] == content)
+    logger.debug("%s", found.model)
     if content is not None and found.externals is not None:
         content = cache.digest([content, repr(found.externals)])
     others = CachedSource(content if found.externals is not None else None, is_large, found.graph, cipher)

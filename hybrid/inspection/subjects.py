@@ -10,8 +10,8 @@ from attrs import evolve, frozen
 from graph.errors import OptionError
 from graph.ir import Graph, Parameter
 from graph.types import Type
-from hybrid.builder import HybridModelBuilder
 from hybrid.adapting import with_inputs
+from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
 from hybrid.inputs import convert_request, symbolic_types
 from hybrid.model import HybridModel, Variant

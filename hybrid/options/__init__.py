@@ -32,7 +32,7 @@ from hybrid.options.shapes import (
 from hybrid.options.values import positive, suggestion
 from hybrid.ranges import Ranges, parse_ranges, write_ranges
 
-__all__ = ["DEFINITIONS", "Definition", "Options", "positive", "suggestion"]
+__all__ = ["DEFINITIONS", "GEARS", "Definition", "Options", "positive", "suggestion"]
 
 GEARS = (BATCH, IMAGE, DIMS)
 FORMATS = ("ND", "NCHW", "NHWC", "CHWN", "NCDHW", "NDHWC")
