@@ -20,7 +20,17 @@ from executors.native.kernels.panel import multiplier, widener
 from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import Tile
 from executors.native.llvm.values import BIT, F32, I32, PTR, U64, Operand, Reg
-from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, axis_symbol, coefficient, load, typical
+from executors.native.scalars import (
+    THREAD,
+    THREADS,
+    Buffer,
+    Scalar,
+    axis_symbol,
+    coefficient,
+    load,
+    loads,
+    typical,
+)
 from executors.native.statements import Axes, dense_offset, volume
 from graph import dims
 from graph.dims import Dim, Symbol
@@ -238,12 +248,8 @@ class Contraction(Blocked):
         steps = (*self.taps, (self.step, self.depth))
         left = code.dim(self.columns) - start
         whole_vectors = isinstance(self.depth, int) and self.depth % tile.lanes == 0
-        if (
-            whole_vectors
-            and not self.taps
-            and self.right.is_view
-            and coefficient(self.right.offset, self.step) == 1
-        ):
+        strides = {coefficient(x.offset, self.step) for x in loads([self.right])} - {0}
+        if whole_vectors and not self.taps and strides == {1}:
             self._pack_transposed(code, panel, at, offset + start, left)
             return
 
@@ -271,5 +277,7 @@ class Contraction(Blocked):
             points = (
                 Point(code, {**at, COLUMN: each, self.step: step}, self.step, tile.lanes) for each in columns
             )
-            for k, line in enumerate(transposed([point.value(self.right) for point in points])):
+            for k, line in enumerate(
+                transposed([point.value(self.right).splat(tile.lanes) for point in points])
+            ):
                 f.store(panel.at(step * tile.columns + column, kind).at(k * tile.columns, kind), line)

@@ -25,7 +25,8 @@ from graph.primitives.reduction import identity
 
 PIECE = Symbol("@piece")
 PIECE_SIZE = 2048  # elements of the innermost axis in one item
-RUN = 256  # additions into one float before it joins the total, which keeps long sums accurate
+# Additions into one float before it joins a float64 total, which keeps long sums accurate.
+RUN, COLUMN_RUN = 256, 32
 
 
 class _Totals:
@@ -198,7 +199,9 @@ class Nest(Kernel):
 
     def _columns(self, point: Point, stage: Stage) -> None:
         code, reduced = point.code, stage.axes[-len(stage.reduced) :]
-        (axis, extent), totals = reduced[-1], _Totals(point.code, stage.stores, point.lanes)
+        long = not stage.stores[0].running and _is_long(reduced, COLUMN_RUN)
+        long = long and any(store.kind == "sum" for store in stage.stores)
+        (axis, extent), totals = reduced[-1], _Totals(code, stage.stores, point.lanes, wide=long)
 
         def run(bindings: Bindings, start: Reg, stop: Reg, into: _Totals) -> None:
             with code.f.range(start, stop) as index:
@@ -210,17 +213,17 @@ class Nest(Kernel):
 
         with _unless_empty(code, reduced), nested(code, reduced[:-1], point.bindings) as bindings:
             length = code.dim(extent)
-            if stage.stores[0].running or not _is_long(reduced, RUN):
+            if not long:
                 run(bindings, code.f.const(0), length, totals)
             else:
-                with code.f.range(0, length, RUN) as start:
+                with code.f.range(0, length, COLUMN_RUN) as start:
                     partial = _Totals(code, stage.stores, point.lanes)
-                    run(bindings, start, length.min(start + RUN), partial)
+                    run(bindings, start, length.min(start + COLUMN_RUN), partial)
                     for store in stage.stores:
                         totals.add(store, partial.cells[store].get())
         for store in stage.stores:
             if not store.running:
-                point.store(store.target, totals.cells[store].get())
+                point.store(store.target, totals.cells[store].get().to(KINDS[store.value.dtype]))
 
     def _row(self, code: Code, stage: Stage, outer: Bindings, results: dict[Scalar, Reg]) -> None:
         """`results` holds the one value for this row of each earlier store that has no inner axes."""

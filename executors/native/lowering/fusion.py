@@ -235,6 +235,6 @@ def _add_variants(block: Block, uses: Uses) -> Block:
             continue
         whole = (buffer for buffer in statement.results() if buffer not in grown)
         result += [Grow(buffer, buffer.shape, keep=False, origin=origin) for buffer in whole]
-        fuse(shortcut.guard, set())
+        fuse(shortcut.guard, set(), joins=True)
         result += [Branch(cheaper, [[], shortcut.guard]), Branch(cheaper * EVEN, [[statement], [shortcut]])]
     return result

@@ -15,6 +15,7 @@ from executors.native.scalars import (
     axis_symbols,
     cast,
     number,
+    parts,
     substitution,
 )
 from executors.native.statements import merge_axes
@@ -22,6 +23,8 @@ from graph import dims
 from graph.dims import Shape
 from graph.ir import Constant, Node, Value
 from graph.types import FLOAT32, INT32, Array, DType
+
+_LIGHT = ("number", "add", "sub", "mul", "cast")
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
@@ -101,7 +104,10 @@ def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
     elif 1 in shape[-2:] or 0 in (*shape, x.shape[-1]):
         result = _dot(lw, x if shape[-1] == 1 else lw.view(x), y if shape[-2] == 1 else lw.view(y), shape)
     else:
-        result = _product(lw, x, lw.view(y), None, shape, x.dtype)
+        # Packing can scale or shift what it copies at no cost.
+        pieces = parts([y.element])
+        light = len(pieces) <= 5 and all(each.is_view or each.op in _LIGHT for each in pieces)
+        result = _product(lw, x, y if light else lw.view(y), None, shape, x.dtype)
     return converted(result, dtype)
 
 

@@ -1,7 +1,7 @@
 """Decides which values get memory. The others are computed inside whatever reads them.
 
 Arithmetic is stored when two kernels would repeat it, or when one would repeat it for each element
-of a broadcast.
+of a broadcast. What a product needs in memory is stored before it is reshaped, beside its own operands.
 """
 
 from collections import defaultdict
@@ -28,15 +28,21 @@ def stored_values(graph: Graph) -> set[Value]:
     readers: defaultdict[Value, set[object]] = defaultdict(set)
     spread: set[Value] = set()
     stored: set[Value] = set()
+    multiplied: set[Value | None] = set()
+    reshaped: set[Value | None] = set()
     for position, value in enumerate(graph.outputs):
         readers[value].add(position)
     for node in reversed(graph.nodes):
         result = node.outputs[0] if node.outputs else None
         computes = _is_elementwise(node) or node.op == "index"
-        if result and computes and (len(readers[result]) > 1 or result in spread):
+        if result and computes and (len(readers[result]) > 1 or result in spread or result in reshaped):
             stored.add(result)
             readers[result] = {node}
             spread.discard(result)
+        if node.op.startswith("matmul"):
+            multiplied.add(node.inputs[0])
+        elif node.op == "reshape" and (result in multiplied or result in reshaped):
+            reshaped.add(node.inputs[0])
         for position, operand in enumerate(node.inputs):
             if operand is None:
                 continue
