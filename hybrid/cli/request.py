@@ -125,7 +125,7 @@ def stated_shapes(items: Sequence[str], inputs: Sequence[str], axes: Collection[
 
 
 def _random_inputs(specs: Sequence[Input], given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    """An open axis takes the size that its name has elsewhere, or else the least above 0."""
+    """An open axis takes the size that its name has elsewhere, or else its first gear or the least above 0."""
     named = {
         str(size) for spec in specs for size in getattr(spec.type, "shape", ()) if not isinstance(size, int)
     }
@@ -133,6 +133,7 @@ def _random_inputs(specs: Sequence[Input], given: dict[str, Any], args: argparse
     shapes = stated | {name: list(np.shape(value)) for name, value in given.items()}
     sizes = {name: shape[0] for name, shape in stated.items() if len(shape) == 1}
     for spec in specs:
+        sizes = {str(getattr(spec.type, "shape", ())[axis]): gears[0] for axis, gears in spec.gears} | sizes
         axes = map(str, getattr(spec.type, "shape", ()))
         sizes |= dict(zip(axes, shapes.get(spec.name, ()), strict=False))
     rng, feeds = np.random.default_rng(args.seed), {}

@@ -6,7 +6,9 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["api.md", "asyncio.md", "shapes.md", "building-graphs.md", "onnxruntime.md"])
+@pytest.mark.parametrize(
+    "page", ["api.md", "options.md", "asyncio.md", "shapes.md", "building-graphs.md", "onnxruntime.md"]
+)
 def test_the_code_on_a_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
