@@ -208,7 +208,7 @@ class Tracer(Emitter):
             if len(results) < len(node.outputs):
                 raise ShapeError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
             return results
-        except (ModelError, TypeError, *KERNEL_ERRORS) as error:
+        except (ModelError, TypeError, AttributeError, *KERNEL_ERRORS) as error:
             if hasattr(error, "origin"):
                 raise
             given = ", ".join(str(var.type) for var in operands if var is not None)
