@@ -9,7 +9,7 @@ from hybrid.cli.common import add_model, add_options, options_of, print_json, sa
 from hybrid.model import Variant
 from hybrid.options import DEFINITIONS
 from hybrid.packed.api import save
-from hybrid.packed.keys import add_key, from_file, key_of
+from hybrid.packed.keys import from_file
 from hybrid.packed.sources import read_model
 
 HELP = "build a model into a .hybrid file"
@@ -18,13 +18,13 @@ HELP = "build a model into a .hybrid file"
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser, builds=False)
     parser.add_argument("-o", "--output", required=True, metavar="OUT.hybrid", help="the file to write")
-    add_key(parser)
     parser.add_argument("--model_key_file", "--model-key-file", metavar="FILE", help="the key of MODEL")
     add_options(parser, DEFINITIONS.keys() - {"threads", "executor"})
 
 
 def main(args: argparse.Namespace) -> None:
-    key, given = key_of(args), options_of(args)
+    given = options_of(args)
+    key = given.pop("key", None)
     given["key"] = None if args.model_key_file is None else from_file(args.model_key_file)
     graph, options = read_model(args.model, **given)
     # The compile cache would keep a plain copy of a model that is to be encrypted.

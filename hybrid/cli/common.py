@@ -12,6 +12,7 @@ from typing import Any
 from graph.analysis.text import printable
 from hybrid.network import Network, load
 from hybrid.options import DEFINITIONS
+from hybrid.packed.keys import add_key, key_of
 
 BAR_WIDTH = 30
 
@@ -24,7 +25,9 @@ def positive(text: str) -> int:
 
 def add_model(parser: argparse.ArgumentParser, *, builds: bool = True) -> None:
     """The model, `--json`, and the options of `load` if the command `builds` a plan."""
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or .hybrid file")
+    parser.add_argument("--graph", metavar="NAME", help="which graph of a .hybrid file (default: the first)")
+    add_key(parser)
     parser.add_argument("--json", action="store_true", help="report as JSON")
     if builds:
         add_options(parser, DEFINITIONS.keys() - {"enable_compress_weight", "compress_weight_conf"})
@@ -39,7 +42,8 @@ def add_options(parser: argparse.ArgumentParser, chosen: Container[str]) -> None
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in DEFINITIONS if (value := getattr(args, name, None)) is not None}
+    given = {name: getattr(args, name, None) for name in (*DEFINITIONS, "graph")} | {"key": key_of(args)}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _draw_bar(done: int, total: int) -> None:

@@ -24,10 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from hybrid.inspection import dump
 
-    graph = read_graph(args.model)
+    options = options_of(args)
+    graph = read_graph(args.model, key=options.pop("key", None), graph=options.pop("graph", None))
     request = Request.of(args, describe(graph.parameters, ()))
     with request.running():
-        index = dump(graph, request.feeds, args.folder, args.value, text=args.text, **options_of(args))
+        index = dump(graph, request.feeds, args.folder, args.value, text=args.text, **options)
     if args.json:
         print_json(index)
     else:

@@ -135,8 +135,7 @@ class Reader:
         self._cipher: Cipher | None = None
         self.cache_cipher: Cipher | None = None
         try:
-            with well_formed(self.label):
-                self._open(key)
+            self._open(key)
         except BaseException:
             self.file.close()
             raise
@@ -171,7 +170,11 @@ class Reader:
         if hashlib.sha256(header[: FIELDS.size] + stored).digest() != self.checksum:
             raise self._damaged("the checksum of its header and manifest does not match")
         self._unlock(cipher, key, salt, check)
-        self.manifest = from_json(self._opened(stored, offset))
+        with well_formed(self.label):
+            self.manifest = from_json(self._opened(stored, offset))
+            self._list_blocks(offset)
+
+    def _list_blocks(self, limit: int) -> None:
         self.blocks: list[_Block] = []
         end = HEADER_BYTES
         for entry in each(self.manifest["blocks"], dict):
@@ -180,14 +183,14 @@ class Reader:
                 raise ValueError(f"block {len(self.blocks)} does not follow the one before it")
             self.blocks.append(block)
             end += block.length + -block.length % ALIGNMENT
-        if end != offset:
+        if end != limit:
             raise ValueError("its blocks do not end where its manifest starts")
 
     def _unlock(self, cipher: int, key: Key | None, salt: bytes, check: bytes) -> None:
         if cipher == PLAIN:
             return refuse_key(self.label, key)
         if cipher != AES_256_GCM:
-            raise ValueError(f"there is no cipher {cipher}")
+            raise self._damaged(f"there is no cipher {cipher}")
         if key is None:
             raise ModelError(f"{self.label} is encrypted: give its key, with key=, --key_file or --key_env")
         secret = fetch(key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from graph.dtypes import code_of
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Value
 from graph.python import PythonOp, embedded_ops
-from graph.registry import PYTHON
+from graph.registry import PYTHON, Operator
 from graph.types import STRING, OptionalType, SequenceType, TensorType, Type
 from hybrid.packed import vocabulary
 from hybrid.packed.weights import WeightWriter
@@ -54,10 +55,19 @@ def _function(name: str, call: PythonOp, keep_priority: bool) -> dict[str, Any]:
     return entry | {"signature": text, "rowwise": call.rowwise}
 
 
+def is_gradient_marker(node: Node) -> bool:
+    is_unary = len(node.inputs) == len(node.outputs) == 1 and node.inputs[0] is not None
+    return (
+        is_unary
+        and type(node.callee) is Operator
+        and node.op.rpartition("::")[2] in vocabulary.GRADIENT_MARKERS
+    )
+
+
 def _require_distinct(names: Iterable[str], what: str, graph: Graph) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ModelError(f"cannot save graph {graph.name!r}: {count} {what} are named {name!r}")
+    for name, uses in Counter(names).items():
+        if uses > 1:
+            raise ModelError(f"cannot save graph {graph.name!r}: {uses} {what} are named {name!r}")
 
 
 @define(eq=False)
@@ -103,29 +113,34 @@ class Encoder:
             raise ModelError(f"cannot save graph {graph.name!r}: it is lowered, so save its source")
         used = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs)
         constants = list(dict.fromkeys(value for value in used if isinstance(value, Constant)))
-        numbers: dict[Value, int] = {value: k for k, value in enumerate((*graph.parameters, *constants))}
+        numbers: dict[Value | None, int] = {
+            value: k for k, value in enumerate((*graph.parameters, *constants))
+        }
         inputs: list[dict[str, Any]] = [
             {"name": p.name} | ({} if p.default is None else {"default": self._value(p.default, p.name)})
             for p in graph.parameters
         ]
         held = [{"name": constant.name, "value": self._constant(constant)} for constant in constants]
         # The stored tensors behind each value that is made of nothing else, as a dequantised weight is.
-        behind: dict[Value, list[int]] = {
+        behind: dict[Value | None, list[int]] = {
             value: [data["tensor"]]
             for value, entry in zip(numbers, (*inputs, *held), strict=True)
             if "tensor" in (data := entry.get("value") or entry.get("default") or {})
         }
 
-        def number(value: Value) -> int:
+        def number(value: Value | None) -> int:
             if value not in numbers:
                 raise ModelError(f"cannot save graph {graph.name!r}: nothing before it defines {value!r}")
             return numbers[value]
 
-        nodes = []
+        nodes, serial = [], count(len(numbers))
         for node in graph.nodes:
             operands = [None if value is None else number(value) for value in node.inputs]
+            if is_gradient_marker(node):
+                numbers[node.outputs[0]] = number(node.inputs[0])
+                continue
             nodes.append(self._node(node) | {"inputs": operands, "outputs": [v.name for v in node.outputs]})
-            numbers |= {value: k for k, value in enumerate(node.outputs, len(numbers))}
+            numbers.update(zip(node.outputs, serial, strict=False))
             if self.compressed:
                 given = [value for value in node.inputs if value is not None]
                 tensors = list({tensor for value in given for tensor in behind.get(value, ())})

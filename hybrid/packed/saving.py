@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from attrs import frozen
@@ -16,7 +17,7 @@ from hybrid.model import Plan
 from hybrid.options import Options, positive, suggestion
 from hybrid.packed.container import Writer, replacing
 from hybrid.packed.decoding import Decoder, named_tensors
-from hybrid.packed.encoding import Encoder
+from hybrid.packed.encoding import Encoder, is_gradient_marker
 from hybrid.packed.fields import to_json, well_formed
 from hybrid.packed.keys import Key, fetch
 from hybrid.packed.weights import Encode, WeightWriter
@@ -56,7 +57,7 @@ class Saved:
 def _task_index(graph: Graph, plan: Plan) -> list[dict[str, Any]]:
     """A node of a subgraph or of a called graph counts as the node of the main graph around it."""
     positions: defaultdict[str, list[int]] = defaultdict(list)
-    for position, node in enumerate(graph.nodes):
+    for position, node in enumerate(filterfalse(is_gradient_marker, graph.nodes)):
         label = (
             f"call {node.origin.name or node.op!r}" if isinstance(node.callee, Graph) else str(node.origin)
         )
