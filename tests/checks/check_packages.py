@@ -73,7 +73,7 @@ def in_float64(path: Path):
 def is_as_exact(pairs: list) -> bool:
     """Magika's variance cancels on short files, so ONNX Runtime's own scores depend on the batch size.
 
-    There Hybrid may be as far from the scores in float64 as ONNX Runtime gets, and no further.
+    There Hybrid must be at least as close to the scores in float64 as ONNX Runtime is at its best.
     """
     from magika import Magika
 
@@ -88,7 +88,7 @@ def is_as_exact(pairs: list) -> bool:
     print(
         f"  from float64: Hybrid {ours:.1e}, ONNX Runtime {theirs:.1e} in a batch and {alone:.1e} one by one"
     )
-    return ours <= max(theirs, alone)
+    return ours <= min(theirs, alone)
 
 
 def report(engine: str) -> None:
