@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from graph.dims import symbols_in
 from graph.ops.common import as_stored, check_choice, in_float32, positions, reduce
 from graph.registry import composite
 from graph.rewrites import producer
@@ -111,7 +112,8 @@ def _along_axis(name: str) -> Callable[[Callable[..., Var]], None]:
             # Old opsets flatten first. Looking past that keeps the axes of an attention's scores apart.
             reshape = producer(x, "reshape") if x.axis(axis) == x.rank - 1 else None
             source = reshape[1][0] if reshape else x
-            if source is not x and source.shape[-1:] == x.shape[-1:]:
+            keeps_literals = symbols_in(source.shape) <= symbols_in(x.shape)
+            if source is not x and source.shape[-1:] == x.shape[-1:] and keeps_literals:
                 return expand(b, source).reshape(x.shape)
             return in_float32(function)(b, x, axis=x.axis(axis))
 

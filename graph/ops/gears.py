@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 
 from graph import dims
+from graph.dims import Dim
 from graph.errors import ModelError, ShapeError
 from graph.ir import Constant, Graph, Result, Value
 from graph.primitives.control import trace_case
 from graph.registry import composite
 from graph.tracer import Tracer
+from graph.types import TensorType
 from graph.var import Var
 
 
@@ -24,6 +26,7 @@ def gears(
     matches = [dims.minimum(*map(dims.equal, given, gear)) for gear in sizes]
     listed = ", ".join(str(list(gear)) for gear in sizes)
     b.require(sum(matches), f"the open sizes are {{}}, but the gears are {listed}", given)
+    made: list[list[Var]] = []
 
     def branch(gear: tuple[int, ...]) -> list[Var]:
         fixed = list(operands)
@@ -32,16 +35,25 @@ def gears(
             shape = tuple(literal.get(axis, size) for axis, size in enumerate(operands[k].shape))
             fixed[k] = operands[k].reshape(shape)
         try:
-            return b.inline(body, fixed)
+            made.append(b.inline(body, fixed))
         except ShapeError as error:
             if b.assumed:
                 raise
             raise ModelError(f"the model cannot run in gear {list(gear)}: {error}") from error
+        return made[-1]
+
+    def with_given_sizes(y: Var, *in_gears: Var) -> Var:
+        """An axis that has an input's size in every gear gets that input's symbol back."""
+        if not isinstance(y.type, TensorType) or len(in_gears) < len(sizes):
+            return y
+        known: dict[tuple[Dim, ...], Dim] = dict(zip(zip(*sizes, strict=True), given, strict=True))
+        columns = zip(*(each.shape for each in in_gears), strict=True)
+        return y.reshape([known.get(column, size) for column, size in zip(columns, y.shape, strict=True)])
 
     index = b.tensor_of(sum(k * match for k, match in enumerate(matches)))
     results = trace_case(b, index, [partial(branch, gear) for gear in sizes])
     _share_constants([y.value for y in results])
-    return results
+    return list(map(with_given_sizes, results, *made))
 
 
 def _share_constants(results: Sequence[Value]) -> None:

@@ -91,6 +91,17 @@ def test_each_gear_has_literal_sizes_and_all_share_the_weights():
     assert sum(data.nbytes for data in task.work.program.constants.values()) < 2 * WEIGHTS.nbytes
 
 
+def test_gears_keep_inner_sizes_literal_and_name_those_of_outputs():
+    b = hybrid.GraphBuilder()
+    graph = b.build(y=b.op.Softmax(b.input("x", np.float32, ["n", 4])))
+    network = hybrid.load(graph, input_shape="x:-1,4", dynamic_batch_size="2,3")
+    assert str(network.model.outputs["y"]) == "float32[batch, 4]"
+    assert not any(
+        "batch" in kernel and "Softmax" in kernel for kernel in network.model.tasks[0].work.kernels
+    )
+    assert network.run_sync({"x": np.ones((3, 4), np.float32)})["y"].tolist() == [[0.25] * 4] * 3
+
+
 async def test_gears_keep_defaults_variables_and_chosen_outputs():
     b = hybrid.GraphBuilder()
     x, other = b.input("x", np.float32, ["n"]), b.input("other", np.float32, ["n"])
