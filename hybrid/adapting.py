@@ -93,18 +93,21 @@ def in_gears(graph: Graph, inputs: Sequence[Input]) -> Graph:
     return evolve(graph, parameters=parameters, nodes=[node], outputs=node.outputs)
 
 
+def labels(*nodes: Node) -> set[str]:
+    """The lines of `keep_dtype` that would match one of the nodes."""
+    types = (kind for node in nodes for kind in (node.origin.operator, operator_type(node.op)))
+    return {*(node.origin.name for node in nodes), *(BY_TYPE + kind for kind in types)}
+
+
 def in_precision(graph: Graph, whole: Graph, options: Options) -> Graph:
     """The names in the options are checked against the `whole` model, of which `graph` may be a part."""
     listed, mixlist = frozenset(options.keep_dtype), options.modify_mixlist
-
-    def labels(node: Node) -> set[str]:
-        return {node.origin.name, BY_TYPE + node.origin.operator, BY_TYPE + operator_type(node.op)}
 
     def kept(node: Node) -> bool:
         return not listed.isdisjoint(labels(node))
 
     if listed:
-        known = {label for node in whole.walk() for label in labels(node)}
+        known = labels(*whole.walk())
         if missed := [line for line in options.keep_dtype if line not in known]:
             shown = [f"{line!r}{suggestion(line, known)}" for line in missed[:MAX_LISTED]]
             more = f" and {len(missed) - MAX_LISTED} more" if len(missed) > MAX_LISTED else ""

@@ -19,6 +19,7 @@ from graph.errors import NodeError, OptionError
 from graph.ir import Constant, Graph, Node, Parameter, Result, Value
 from graph.scope import live_nodes
 from graph.types import TensorType, Type, is_float, type_of
+from hybrid.adapting import labels
 from hybrid.builder import HybridModelBuilder
 from hybrid.executor import HybridModelExecutor
 from hybrid.inspection.subjects import Case, Subject
@@ -99,7 +100,7 @@ def check(
         case.graph, outputs=case.graph.outputs[:wanted], output_names=case.graph.output_names[:wanted]
     )
     trial = _Trial(evolve(case, graph=graph), subject.options, tolerance)
-    if subject.model is not None and not trial.shared:
+    if subject.model is not None and not trial.shared and not subject.model.options.output_type:
         found = _run(subject.model, feeds)
     else:
         found = trial.compiled(graph.outputs)
@@ -159,7 +160,8 @@ class _Trial:
         ]
         results, names = [fixed.get(value, value) for value in outputs], tuple(map(str, range(len(outputs))))
         graph = Graph(self.graph.name, list(self.inputs.values()), nodes, results, names)
-        options = evolve(self.options, outputs=None, ops=(), input_shape_range=())
+        options = evolve(self.options, outputs=None, ops=(), input_shape_range=(), input_format="ND")
+        options = evolve(options, keep_dtype=tuple(labels(*graph.walk()).intersection(options.keep_dtype)))
         return HybridModelBuilder.of(graph, options, Variant()).build()
 
     def compiled(self, outputs: Sequence[Value], model: HybridModel | None = None) -> list[Any]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.inspection import check
 from tests.runtime.support import assert_close, floats, parse
 
 FINE = np.float32(1 + 2**-12)  # float16 rounds it to 1
@@ -166,6 +167,14 @@ def test_output_type_converts_all_outputs_or_some(given, expected):
     outputs = hybrid.load(branches(), output_type=given).run_sync({"x": [[3]]})
     assert [value.dtype.name for value in outputs.values()] == expected
     assert outputs["alone"] == outputs["total"] == 3
+
+
+def test_check_looks_past_output_types_and_names_the_node_that_float16_spoils():
+    assert check(hybrid.load(branches(), output_type="FP16"), {"x": [[FINE]]}).agrees
+    graph = unary(
+        lambda b, x: b.op.Neg(b.fori_loop(0, 2, lambda i, x: b.op.Exp(x, name="grow"), x), name="last")
+    )
+    assert check(graph, {"x": [3]}, **HALF, keep_dtype=["last"], tolerance=0.01).culprit.origin.name == "grow"
 
 
 def test_uint8_outputs_saturate_and_fp32_widens():
