@@ -91,6 +91,24 @@ def test_an_outlier_spoils_no_convolution_result_that_does_not_see_it(outlier, b
     np.testing.assert_array_equal(y, clean)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_repeated_heads_are_read_once(groups):
+    def repeated(b, x):
+        wide = b.op.Expand(x[:, :, None], np.array([1, 1, 3, 1, 1]))
+        return b.op.Reshape(
+            wide, b.op.Concat(b.op.Shape(x, end=1), [3 * groups], b.op.Shape(x, start=2), axis=0)
+        )
+
+    def write(b, queries, keys, values, mask):
+        scores = queries @ repeated(b, keys).transpose(0, 1, 3, 2) + mask
+        return b.op.Max(scores - scores.max(-1, keepdims=True), -20) @ repeated(b, values)
+
+    shapes = f"a {3 * groups} m 16", f"a {groups} n 16", f"a {groups} n 19", f"a {3 * groups} m n"
+    compiled = native(write, *(f"float32 {shape}" for shape in shapes))
+    compiled.check_sizes(a=[2, 1, 1], m=[37, 1, 5], n=[50, 9, 1])
+    assert kernels(compiled) == ["attention"]
+
+
 def test_large_outputs_keep_their_values_while_the_memory_of_dead_ones_is_reused():
     region, kept = native(lambda b, x: x + 1, "float32 n").region(), []
     for k, size in enumerate([5000, 5001, 4000, 70000, 5000, 60000, 2049] * 3):

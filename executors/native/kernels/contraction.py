@@ -218,11 +218,12 @@ class Contraction(Blocked):
             panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
             return panel, panel.at(size)
         assert self.scratch is not None
-        place = code.dim(THREAD) if stale is None else code.dim(THREAD * self.panels) + index
+        kept = code.dim(dims.at_least(self.row_blocks, 2))  # with one block, no panel is used again
+        place = code.dim(THREAD) if stale is None else code.dim(THREAD * self.panels) + index * kept
         panel = code.pointer(self.scratch).at(place * size)
         with code.f.when(code.f.const(1, BIT) if stale is None else stale):
             self._pack(code, panel, at, group * code.dim(self.columns), index * tile.columns)
-        return panel, panel if stale is None else panel.at(size)
+        return panel, panel if stale is None else panel.at(size * kept)
 
     def _fill_table(
         self, code: Code, table: Reg, at: Bindings, shift: Reg, row: Reg, rows: Reg, zeros: str | None

@@ -16,11 +16,12 @@ from executors.native.scalars import (
     cast,
     number,
     parts,
+    positions,
     substitution,
 )
-from executors.native.statements import merge_axes
+from executors.native.statements import Axes, merge_axes
 from graph import dims
-from graph.dims import Shape
+from graph.dims import Call, Shape, Symbol
 from graph.ir import Constant, Node, Value
 from graph.types import FLOAT32, INT32, Array, DType
 
@@ -50,12 +51,29 @@ def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: S
     return Tensor.dense(kernel.result, shape)
 
 
+def _split_repeats(axes: Axes, left: Scalar, right: Scalar) -> tuple[Axes, Scalar, Scalar]:
+    """Splits an axis along which the right operand repeats, as grouped heads do. The repeats then count as rows."""
+    atoms = {atom for dim in positions([right]) for monomial, _ in dims.terms_of(dim) for atom in monomial}
+    for position, (symbol, extent) in enumerate(axes):
+        for atom in atoms:
+            if not isinstance(atom, Call) or (atom.function, atom.args[0]) != ("floordiv", symbol):
+                continue
+            if isinstance(times := atom.args[1], int) and extent % times == 0:
+                repeat = Symbol("@repeat", 0, times - 1)
+                split = substitution({symbol: symbol * times + repeat})
+                halves = (symbol, extent // times), (repeat, times)
+                if halves[0][1] != 1 and repeat not in split(right).symbols:
+                    return (*axes[:position], *halves, *axes[position + 1 :]), split(left), split(right)
+    return axes, left, right
+
+
 def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType) -> Contraction:
     rank, depth, columns = len(shape), x.shape[-1], shape[-1]
     x = lw.strided(x, (), x.rank - 1)
     leading = axes_of((*shape[:-1], 1))
     row, step = axis_symbol(1), axis_symbol(rank)
     left, right = x.at([*x.symbols[:-1], 0]), y.at([*y.symbols[:-2], step, axis_symbol(0)])
+    leading, left, right = _split_repeats(leading, left, right)
     shared = max(
         (k + 1 for k, (symbol, _) in enumerate(leading) if symbol is not row and symbol in right.symbols),
         default=0,
