@@ -72,6 +72,11 @@ class Network(HybridModelExecutor):
         values = zip(self.model.variables, self._variables.values, strict=True)
         return {state.input.name: value.copy() for state, value in values}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from hybrid.pickling import reduced
+
+        return reduced(type(self), self.model, self._options)
+
     def __enter__(self) -> Self:
         return self
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import evolve, frozen
 
@@ -31,6 +31,13 @@ from hybrid.worker import Abort, Job
 CHILD_FROM_BYTES = 1 << 20
 
 
+class Identity(NamedTuple):
+    """What finds a model's cache entry without its file."""
+
+    content: str
+    externals: dict[str, str]
+
+
 @frozen(eq=False)
 class CachedSource:
     """Builds the other variants of a model from the graph as it was when the model was loaded."""
@@ -39,6 +46,8 @@ class CachedSource:
     is_large: bool
     graph: Callable[[], Graph]
     cipher: Cipher | None = None  # seals the entries of a model that came encrypted
+    identity: Identity | None = None
+    unlock: tuple[Callable[[], bytes], bytes] | None = None  # the key function and the salt behind `cipher`
 
     def build(self, options: Options, variant: Variant) -> HybridModel:
         name = self.content and _entry_name(self.content, options, variant, self.cipher)
@@ -74,10 +83,11 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
         content, is_large = _identify(source)
         is_large = is_large or (abort is not None and content is not None)
         cipher = source.file.reader.cache_cipher if isinstance(source, Packed) else None
+        unlock = (given["key"], source.file.reader.salt) if cipher and callable(given["key"]) else None
         if isinstance(source, Graph):
             options = options.with_ops_of(source)
             _require_functions(source, options)
-            if _came_encrypted(source):  # its key is not at hand, so nothing is kept for another load
+            if came_encrypted(source):  # its key is not at hand, so nothing is kept for another load
                 content, cipher = None, Cipher(os.urandom(KEY_BYTES))
         name = content and _entry_name(content, options, Variant(), cipher)
         found = _look_up(name, cipher, source)
@@ -90,13 +100,38 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
             job = Job(source, options, Variant(), cipher, abort or Abort())
             found = _build(job, name, is_large, lambda: _identify(source)[0] == content)
     logger.debug("%s", found.model)
-    if content is not None and found.externals is not None:
-        content = cache.digest([content, repr(found.externals)])
-    others = CachedSource(content if found.externals is not None else None, is_large, found.graph, cipher)
+    identity = None if content is None or found.externals is None else Identity(content, found.externals)
+    return _with_source(found, options, is_large, identity, cipher=cipher, unlock=unlock)
+
+
+def restore(graph: Graph, options: Options, identity: Identity | None, **secrets: Any) -> HybridModel:
+    """The model of an unpickled network. `secrets` are the `cipher` and `unlock` of its `CachedSource`."""
+    set_level(options.log)
+    cipher: Cipher | None = secrets.get("cipher")
+    is_large = sum(map(len, archive.pickled(graph))) >= CHILD_FROM_BYTES
+    job = Job(graph, options, Variant(), cipher)
+    if identity is None:
+        return _with_source(_build(job, None, is_large), options, is_large, None, **secrets)
+    name = _entry_name(identity.content, options, Variant(), cipher)
+    found = _look_up(name, cipher, identity)
+    if found is None:
+        # An entry built from the graph lists no external files, so a load of the file must not find it.
+        if identity.externals:
+            identity = Identity(cache.digest([identity.content, repr(identity.externals)]), {})
+            return restore(graph, options, identity, **secrets)
+        found = _build(job, name, is_large)
+    return _with_source(found, options, is_large, identity, **secrets)
+
+
+def _with_source(
+    found: _Found, options: Options, is_large: bool, identity: Identity | None, **secrets: Any
+) -> HybridModel:
+    content = None if identity is None else cache.digest([identity.content, repr(identity.externals)])
+    others = CachedSource(content, is_large, found.graph, identity=identity, **secrets)
     return evolve(found.model, options=evolve(options, progress=None), source=others)
 
 
-def _came_encrypted(graph: Graph) -> bool:
+def came_encrypted(graph: Graph) -> bool:
     called = (inner for node in graph.walk() for inner in node.subgraphs)
     return any("encrypted" in part.metadata for part in (graph, *called))
 
@@ -161,7 +196,11 @@ def _look_up(name: str | None, cipher: Cipher | None, source: Any = None) -> _Fo
     with file, suppress(Damaged, OSError):
         stored = Archive(file, cipher)
         externals = stored.load("externals")
-        if all(cache.file_digest(source.parent / path) == known for path, known in externals.items()):
+        if isinstance(source, Identity):
+            is_current = externals == source.externals
+        else:
+            is_current = all(cache.file_digest(source.parent / p) == known for p, known in externals.items())
+        if is_current:
             return _Found(stored.load("model"), externals, partial(_stored_graph, stored, name))
     return None
 

@@ -169,6 +169,7 @@ class Reader:
         stored, self.checksum = self._read(offset, length), header[FIELDS.size :]
         if hashlib.sha256(header[: FIELDS.size] + stored).digest() != self.checksum:
             raise self._damaged("the checksum of its header and manifest does not match")
+        self.salt: bytes = salt
         self._unlock(cipher, key, salt, check)
         with well_formed(self.label):
             self.manifest = from_json(self._opened(stored, offset))
