@@ -185,6 +185,8 @@ class Decoder:
         origin = Origin(expect(entry.get("origin", callee.name), str), expect(entry["name"], str))
         node = Node(callee, inputs, attributes, origin)
         node.outputs = tuple(Result(name, UnknownType(), node) for name in each(entry["outputs"], str))
+        if isinstance(callee, Graph) and len(node.outputs) > len(callee.outputs):
+            raise ValueError(f"node {origin.name!r} takes more outputs than graph {callee.name!r} gives")
         return node
 
     def _constant(self, entry: Mapping[str, Any]) -> Constant:

@@ -142,6 +142,7 @@ class WeightReader:
         self._reader, self._decode = reader, decode
         self._chunks = each(tables["chunks"], dict)
         self._arrays: dict[int, Array] = {}
+        self._views: dict[Weight, Array] = {}
         self.weights: list[Weight] = []
         filled = [0] * len(self._chunks)
         for entry in each(tables["tensors"], dict):
@@ -171,8 +172,13 @@ class WeightReader:
         return self._arrays[weight.chunk]
 
     def tensor(self, weight: Weight) -> Array:
-        start = weight.offset // weight.dtype.itemsize
-        return self.chunk(weight)[start : start + math.prod(weight.shape)].reshape(weight.shape)
+        """Always the same object, so that a pickle of the graph holds it once however often it is used."""
+        if weight not in self._views:
+            start = weight.offset // weight.dtype.itemsize
+            self._views[weight] = self.chunk(weight)[start : start + math.prod(weight.shape)].reshape(
+                weight.shape
+            )
+        return self._views[weight]
 
     def _decoded(self, weight: Weight, chunk: Mapping[str, Any]) -> Array:
         data, dtype = self._reader.block(chunk["block"]), weight.dtype

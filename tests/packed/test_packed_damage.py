@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +27,7 @@ def flipped(data, position):
     return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
 
 
-@pytest.mark.parametrize("key", [None, KEY])
+@pytest.mark.parametrize("key", [None, KEY], ids=["plain", "encrypted"])
 def test_every_altered_byte_and_every_cut_is_noticed(path, key):
     hybrid.save({"a": scaled(2), "b": scaled(3)}, path, key=key)
     data = path.read_bytes()
@@ -226,7 +225,7 @@ def test_a_save_that_fails_leaves_only_the_old_file(path):
         raise KeyboardInterrupt
 
     hybrid.save(scaled(2), path)
-    with suppress(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         hybrid.save(scaled(3), path, encode=encode)
     assert list(path.parent.iterdir()) == [path] and gain_of(hybrid.load(path)) == 2
 

@@ -179,7 +179,9 @@ def test_every_command_takes_the_key_and_the_graph(path, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    "content", [KEY, KEY.hex().encode(), b"\xef\xbb\xbf" + KEY.hex().upper().encode() + b"\r\n"]
+    "content",
+    [KEY, KEY.hex().encode(), b"\xef\xbb\xbf" + KEY.hex().upper().encode() + b"\r\n"],
+    ids=["raw", "hex", "windows"],
 )
 def test_a_key_file_is_raw_or_hexadecimal(locked, tmp_path, content):
     (tmp_path / "key").write_bytes(content)

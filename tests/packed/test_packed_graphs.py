@@ -10,7 +10,8 @@ import pytest
 import hybrid
 from graph.ir import Constant
 from graph.python import python_ops
-from hybrid import ModelError, OptionError, PackedFile
+from hybrid import ModelError, OptionError, PackedFile, cache
+from hybrid.packed.container import Reader
 from tests.packed.packing import assert_identical, gain_of, holding, reloaded, scaled
 from tests.runtime.support import ORACLE, assert_close, begin, floats, on_host, parse
 
@@ -38,7 +39,7 @@ def test_a_file_holds_several_graphs(path):
     assert [gain_of(hybrid.load(path, graph=name)) for name in ("double", "triple", None)] == [2, 3, 2]
     with PackedFile(path) as file:
         assert [gain_of(hybrid.load(file.graph(name))) for name in file.names] == [2, 3]
-    with pytest.raises(OptionError, match="no graph 'tripel' .did you mean 'triple'"):
+    with pytest.raises(OptionError, match=r"no graph 'tripel' \(did you mean 'triple'"):
         hybrid.read_graph(path, graph="tripel")
     with pytest.raises(OptionError, match="which this model is not"):
         hybrid.load(scaled(), graph="double")
@@ -297,6 +298,8 @@ def test_options_and_metadata_travel_with_the_model_and_the_callers_options_win(
         network.save(path, metadata={"x": object()})
     with pytest.raises(OptionError, match="input_shape must be given when the model is built"):
         network.save(path, input_shape="x:1,4")
+    with pytest.raises(OptionError, match="a file does not keep the option threads"):
+        hybrid.save(model, path, threads=2)
 
 
 def test_a_saved_option_file_is_not_needed_again(path, tmp_path):
@@ -323,6 +326,16 @@ def test_a_file_loads_from_bytes_under_any_name_and_asynchronously(path):
     hybrid.save(scaled(), path)
     assert gain_of(hybrid.load(path.read_bytes())) == 2
     assert gain_of(asyncio.run(hybrid.load_async(path.rename(path.with_suffix(".bin"))))) == 2
+
+
+def test_a_load_from_the_cache_reads_only_the_header_and_the_manifest(path, monkeypatch):
+    monkeypatch.setattr(cache, "REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(cache, "SETTLED_NS", 0)
+    reloaded(scaled(size=64), path)
+    lengths, read = [], Reader._read
+    monkeypatch.setattr(Reader, "_read", lambda *args: lengths.append(args[2]) or read(*args))
+    monkeypatch.delattr(cache.hashlib, "file_digest")
+    assert gain_of(hybrid.load(path), 64) == 2 and len(lengths) == 2 and sum(lengths) < 1024
 
 
 def test_a_loaded_network_and_a_read_graph_outlive_their_file(path):

@@ -20,7 +20,7 @@ def stored(path, key=None):
         return weights, {name: file.tensor(weight) for name, weight in weights.items()}
 
 
-@pytest.mark.parametrize("key", [None, KEY])
+@pytest.mark.parametrize("key", [None, KEY], ids=["plain", "encrypted"])
 def test_tensors_are_views_of_one_flat_unpadded_chunk_for_each_dtype(path, key):
     hybrid.save(holding(**TENTHS, d=np.int8([[1, 2]]), e=np.int8([3])), path, key=key)
     with PackedFile(path, key=key) as file:
