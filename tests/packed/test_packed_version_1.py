@@ -114,8 +114,9 @@ def names_in(operators, options):
 def test_no_operator_attribute_or_option_that_a_file_can_hold_is_renamed():
     promised = names_in(**PROMISED)
     current = names_in(current_operators(), [name for name, each in DEFINITIONS.items() if each.write])
-    assert not promised - current, "saved files use these: keep them, or translate them in hybrid/packed"
-    assert not current - promised, "promise these in vocabulary.json, or mark them as internal"
+    lost, new = sorted(promised - current), sorted(current - promised)
+    assert not lost, f"saved files use {lost}: keep them, or translate them in hybrid/packed/vocabulary.py"
+    assert not new, f"add {new} to fixtures/vocabulary.json, or mark them as internal"
 
 
 def test_no_operator_has_changed_its_meaning_since_the_opset_of_the_format():
