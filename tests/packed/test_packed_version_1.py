@@ -14,7 +14,7 @@ import pytest
 
 import hybrid
 from graph.onnx.opsets import _UPGRADES
-from graph.registry import Composite, operators
+from graph.registry import operators
 from hybrid.options import DEFINITIONS
 from hybrid.packed import vocabulary
 from tests.packed.packing import KEY, Parts, assert_identical, gain_of
@@ -94,11 +94,8 @@ def current_operators():
     found = {}
     for name, definition in operators().items():
         if name in outside or not vocabulary.is_internal(name):
-            parameters = (
-                inspect.signature(definition.expand).parameters.values()
-                if isinstance(definition, Composite)
-                else ()
-            )
+            function = getattr(definition, "expand", None) or getattr(definition, "infer", lambda: None)
+            parameters = inspect.signature(function).parameters.values()
             found[outside.get(name, name)] = sorted(
                 "**" if p.kind is p.VAR_KEYWORD else outside.get(p.name, p.name)
                 for p in parameters
