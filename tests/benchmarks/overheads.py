@@ -6,6 +6,7 @@ Each time is the median of several rounds. `lag` is how late a 1 ms timer fires.
 """
 
 import asyncio
+import contextlib
 import os
 import statistics
 import tempfile
@@ -91,6 +92,28 @@ async def python_nodes():
         report(f"200 independent {label} that sleep 50 ms", await typical(wide), "ms")
 
 
+async def loops():
+    b = hybrid.GraphBuilder()
+    x, trips = b.input("x", np.float32, ["n"]), b.input("trips", np.int64, [])
+    network = hybrid.load(b.build(y=b.fori_loop(0, trips, lambda i, y: b.op.Concat(y, x + 1, axis=0), x)))
+    for count in (1_000, 10_000, 100_000):
+        feeds = {**X, "trips": np.array(count)}
+        report(f"a loop that appends, {count:,} trips", min(blocking(network, feeds, 1) for _ in range(9)))
+    endless = hybrid.load(b.build(y=b.fori_loop(0, trips, lambda i, y: b.op.Sin(y), x)))
+
+    async def overrun():
+        await endless.run({**X, "trips": np.array(1)})
+        start = perf_counter()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await endless.run({**X, "trips": np.array(2**62)})
+        return perf_counter() - start - 0.05
+
+    results = [await lags_during(overrun()) for _ in range(10)]
+    report("an endless loop: past its timeout, worst of 10", max(late for late, _ in results), "ms")
+    report("an endless loop: worst lag", max(max(lags) for _, lags in results), "ms")
+
+
 async def main():
     for state in ("cold", "warm"):
         network, lags = await lags_during(hybrid.load_async(minilm()))
@@ -103,6 +126,7 @@ async def main():
     rng = np.random.default_rng(0)
     await calls("MiniLM, 12 tokens", network, sentences(rng, 1, 12, 12), 20)
     await python_nodes()
+    await loops()
     long = sentences(rng, 64, 256, 256)
     _, lags = await lags_during(network.run(long))
     report("lag at p99 during MiniLM on 64 x 256 tokens", np.percentile(lags, 99), "ms")

@@ -49,7 +49,8 @@ def _linker() -> Any:
     ctypes.CDLL(
         "libm.so.6" if "linux" in host().triple else ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL
     )
-    _machine(host())
+    llvm.initialize_native_target()  # and no other, which would cost a cached load 10 MB
+    llvm.initialize_native_asmprinter()
     linker = llvm.create_lljit_compiler(suppress_errors=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # workers run its code until the process ends
     return linker
