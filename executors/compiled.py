@@ -88,7 +88,7 @@ class Compiled(Work):
     def link(self, linker: Linker) -> Task:
         from executors.native.pool import cores
 
-        return RegionTask(self, self.program.link(linker.threads or cores()))
+        return RegionTask(self, self.program.link(linker.threads or cores(), linker.resources))
 
 
 @frozen(eq=False)
@@ -120,6 +120,8 @@ class RegionTask(Task):
         return outputs[:-1]
 
     async def _call(self, arrays: Sequence[Any], context: TaskContext) -> tuple[Any, ...] | None:
+        if (targets := context.run.targets) and self in targets:
+            arrays = [*arrays, targets[self] + (None,) * bool(self.work.exports)]
         if context.run.blocking:
             return self.region.run_sync(tuple(arrays))
         return await self.region.run(tuple(arrays))

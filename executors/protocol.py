@@ -12,7 +12,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import copy_context
 from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from attrs import define, evolve, frozen
@@ -21,6 +21,9 @@ from executors import threads
 from graph.dims import Dim, Symbol
 from graph.ir import Check, Graph, Node, Parameter, Result, Value
 from graph.types import Type, bind, type_of
+
+if TYPE_CHECKING:
+    from executors.native.resources import Resources
 
 T = TypeVar("T")
 
@@ -103,6 +106,8 @@ class Run:
     blocking: bool
     key: int = 0
     _deadline: float = 0.0
+    # For each output of a task, None or an array that the task may write it in.
+    targets: dict[Task, tuple[Any, ...]] | None = None
 
     @property
     def overdue(self) -> bool:
@@ -271,6 +276,9 @@ class Linker(Protocol):
 
     @property
     def threads(self) -> int | None: ...
+
+    @property
+    def resources(self) -> Resources | None: ...
 
     def link(self, plan: Any) -> Subgraph: ...
 

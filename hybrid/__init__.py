@@ -22,16 +22,20 @@ from graph.ir import Graph
 from graph.python import op
 from hybrid.batcher import Batcher
 from hybrid.builder import HybridModelBuilder
+from hybrid.embedding import Allocator, Scratch
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
 from hybrid.network import Network, load, load_async, read_graph, to_onnx
 from hybrid.packed.api import save
 from hybrid.packed.file import PackedFile
+from hybrid.ports import Device, Port
 from hybrid.stream import Stream
 
 __all__ = [
+    "Allocator",
     "Batcher",
     "ClosedError",
+    "Device",
     "Graph",
     "GraphBuilder",
     "HybridError",
@@ -45,6 +49,8 @@ __all__ = [
     "OptionError",
     "OverloadError",
     "PackedFile",
+    "Port",
+    "Scratch",
     "ShapeRangeError",
     "SizeMismatchError",
     "Stream",

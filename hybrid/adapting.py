@@ -145,6 +145,19 @@ def _require_types(option: str, names: Iterable[str]) -> None:
             raise OptionError(f"{option}: there is no operator type {name!r}{suggestion(name, known)}")
 
 
+def shapes_of(results: dict[str, Value], names: Sequence[str]) -> tuple[dict[str, Value], list[Node]]:
+    """The results with each of those named replaced by its shape, and the nodes that take the shapes."""
+    nodes = {}
+    for name in names:
+        if name not in results:
+            raise OptionError(
+                f"shape_outputs: {name!r} is no output{suggestion(name, results)}; the outputs are {list(results)}"
+            )
+        origin = Origin("Shape", f"shape_outputs of {name}")
+        nodes[name] = _give(Node(operator("Shape"), (results[name],), {}, origin))
+    return results | {name: node.outputs[0] for name, node in nodes.items()}, list(nodes.values())
+
+
 def cast_outputs(results: dict[str, Value], options: Options) -> tuple[dict[str, Value], list[Node]]:
     """The results in the dtypes of `output_type`, and the nodes that convert them."""
     stated = dict(options.output_type)

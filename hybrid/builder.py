@@ -17,7 +17,7 @@ from graph.python import bind_ops, embedded_ops, python_ops
 from graph.registry import Operator
 from graph.scope import live_nodes, with_arguments
 from graph.types import Type
-from hybrid.adapting import cast_outputs, in_gears, in_precision, with_gears, with_inputs
+from hybrid.adapting import cast_outputs, in_gears, in_precision, shapes_of, with_gears, with_inputs
 from hybrid.inputs import Input, describe, symbolic_types
 from hybrid.log import logger, set_level
 from hybrid.model import FrozenMap, HybridModel, Plan, State, Variant
@@ -100,8 +100,9 @@ class HybridModelBuilder:
         if self.options.outputs is not None:
             results = _find_outputs(graph, results, self.options.outputs)
         results, casts = cast_outputs(results, self.options)
+        results, shapes = shapes_of(results, self.options.shape_outputs or ())
         outputs = [*results.values(), *graph.outputs[state:]]
-        nodes = live_nodes([*graph.nodes, *casts], outputs)
+        nodes = live_nodes([*graph.nodes, *casts, *shapes], outputs)
         _require_operators(nodes)
         inputs = describe(graph.parameters[:own], self.options.input_shape_range, self.options.input_format)
         inputs = with_gears(inputs, self.options)

@@ -26,13 +26,15 @@ from graph.dims import Symbol
 from graph.errors import GuardFailure, NodeError, OptionError, SizeMismatchError
 from graph.types import UINT64, type_of
 from hybrid.builder import HybridModelBuilder
+from hybrid.embedding import Embedding
 from hybrid.flights import Flights
 from hybrid.inputs import conversion_cost, convert_request, fits, symbolic_types
 from hybrid.log import logger
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
 from hybrid.partition import NATIVE
-from hybrid.scheduler import Ledger, PlanLinker, Scheduler, complete
+from hybrid.scheduler import PlanLinker, Scheduler, complete
+from hybrid.targets import Targets
 from hybrid.variables import Variables
 
 # Each set of overridden defaults has plans of its own, so their number needs a bound.
@@ -71,23 +73,28 @@ def _owned(value: Any) -> Any:
 class HybridModelExecutor:
     """Serves any number of runs at once, from any threads and event loops.
 
-    It takes `threads`, `seed` and `enable_single_stream`, which otherwise are as the model was built.
+    It takes `threads`, `seed` and `enable_single_stream`, which otherwise are as the model was built,
+    and the settings of `Embedding`.
     """
 
     def __init__(self, model: HybridModel, **options: Any) -> None:
+        embedding, options = Embedding.split(options)
         given = Options.parse(options)
         if extra := options.keys() - {"threads", "seed", "enable_single_stream"}:
             raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
         self.model = model
         self._options = evolve(model.options, **{name: getattr(given, name) for name in options})
-        self._linker = PlanLinker(self._options, model.source)
+        self._options = evolve(self._options, threads=embedding.threads(self._options))
+        embedding.warn_of_unknown_names(model)
+        self._embedding, self._passage = embedding, embedding.passage(self._options)
+        self._linker = PlanLinker(self._options, model.source, resources=embedding.resources(self._options))
         self._schedulers = {model.variant: self._linker.link(model.plan)}
         self._entries = {model.variant: model.plan.entry}
         self._building = threading.Lock()
         self._variables = Variables(model.variables)
         self._inputs = dict(model.inputs)
         self._runs = count()
-        self._flights = Flights("the network", partial(_free, self._linker.ledger))
+        self._flights = Flights("the network", partial(_free, self._linker))
         self._draws = model.draws
         self._needs_loop = any(is_async(call.function) for _, call in self._options.ops)
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
@@ -96,7 +103,7 @@ class HybridModelExecutor:
 
     def _find_direct(self) -> _Direct | None:
         model, plan = self.model, self.model.plan
-        if model.variables or not plan.is_one_region:
+        if model.variables or self._passage is not None or not plan.is_one_region:
             return None
         task: Any = self._schedulers[model.variant].tasks[0]
         if not task.is_bare:
@@ -107,12 +114,12 @@ class HybridModelExecutor:
         seed = self._options.seed
         return _entropy.getrandbits(64) if seed is None else derive_key(seed, next(self._runs))
 
-    def run_sync(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run_sync(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Runs a request and blocks until it is done. It also works under a running event loop."""
         flight = self._flights.enter()
         try:
             key, skip = self._next_key() if self._draws else None, 0
-            if (direct := self._direct) is not None:
+            if (direct := self._direct) is not None and out is None:
                 arity, pick, region, names = direct
                 try:
                     arrays = pick(feeds) if key is None else (*pick(feeds), _region_key(key))
@@ -122,7 +129,7 @@ class HybridModelExecutor:
                     skip = 1
                 except (LookupError, TypeError, SizeMismatchError):
                     pass  # the checked path explains it
-            return self._block(partial(self._run_checked, feeds, key=key, tries=slice(skip, None)))
+            return self._block(partial(self._run_checked, feeds, key=key, tries=slice(skip, None), out=out))
         except BaseException:
             flight.failed = True
             raise
@@ -132,26 +139,33 @@ class HybridModelExecutor:
     def _block(self, work: Callable[[Run], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
         if not self._needs_loop:
             return complete(work(Run(blocking=True)))
-        self._variables.turns.require_unblocked()
+        for turns in (self._variables.turns, *(self._passage.queues if self._passage else ())):
+            turns.require_unblocked()
         outputs: dict[str, Any] = threads.wait_for(lambda: work(Run(blocking=False)))
         return outputs
 
-    async def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs a request without blocking the event loop. It always yields to the loop at least once."""
-        return await self._flights.fly(self._run, feeds)
+    async def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Runs a request without blocking the event loop. It always yields to the loop at least once.
 
-    def submit(self, feeds: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        `out` has arrays for some of the outputs to be written in.
+        """
+        return await self._flights.fly(self._run if out is None else partial(self._run, out=out), feeds)
+
+    def submit(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None
+    ) -> Future[dict[str, Any]]:
         """Starts a request, from any thread. Cancelling the future stops the run."""
         flight = self._flights.reserve()
-        work = partial(
-            self._flights.fly, self._run, dict(feeds) if isinstance(feeds, Mapping) else feeds, flight
-        )
+        request, targets = (dict(given) if isinstance(given, Mapping) else given for given in (feeds, out))
+        work = partial(self._flights.fly, partial(self._run, out=targets), request, flight)
         return threads.submit(work, partial(self._flights.leave, flight))
 
-    async def _run(self, feeds: Mapping[str, Any], plans: int | None = None) -> dict[str, Any]:
+    async def _run(
+        self, feeds: Mapping[str, Any], plans: int | None = None, out: Any = None
+    ) -> dict[str, Any]:
         """`plans` limits how many to try."""
         key, skip = self._next_key() if self._draws else None, 0
-        if (direct := self._direct) is not None:
+        if (direct := self._direct) is not None and out is None:
             arity, pick, region, names = direct
             try:
                 arrays = pick(feeds) if key is None else (*pick(feeds), _region_key(key))
@@ -164,32 +178,43 @@ class HybridModelExecutor:
                 pass
         run = Run(blocking=False)
         await run.pause()
-        return await self._run_checked(feeds, run, key, slice(skip, plans))
+        return await self._run_checked(feeds, run, key, slice(skip, plans), out)
 
     async def _convert(self, feeds: Mapping[str, Any], run: Run, kept: Container[str] = ()) -> dict[str, Any]:
         cost = 0 if run.blocking else conversion_cost(self._inputs, feeds, kept)
         return await run.compute(partial(convert_request, self._inputs, feeds, kept), (), cost)
 
     async def _run_checked(
-        self, feeds: Mapping[str, Any], run: Run, key: int | None, tries: slice
+        self, feeds: Mapping[str, Any], run: Run, key: int | None, tries: slice, out: Any = None
     ) -> dict[str, Any]:
-        model, variables, run.key = self.model, self._variables, key or 0
+        run.key, targets = key or 0, None if out is None else Targets.of(self.model.outputs, out)
+        if self._passage is None:
+            return await self._run_with_state(feeds, run, tries, targets)
+        async with self._passage.turn(run):
+            return await self._run_with_state(feeds, run, tries, targets)
+
+    async def _run_with_state(
+        self, feeds: Mapping[str, Any], run: Run, tries: slice, targets: Targets | None
+    ) -> dict[str, Any]:
+        model, variables = self.model, self._variables
         if not model.variables:
-            results = await self._run_request(await self._convert(feeds, run), (), run, tries)
+            results = await self._run_request(await self._convert(feeds, run), (), run, tries, targets)
             return dict(zip(model.outputs, results, strict=True))
         turn = variables.turns.join(run.blocking)
         try:
             request = await self._convert(feeds, run)
             await turn.wait()
-            results = await self._run_request(request, variables.values, run, tries)
+            results = await self._run_request(request, variables.values, run, tries, targets)
             variables.commit(results[len(model.outputs) :])
         finally:
             variables.turns.leave(turn)
         return dict(zip(model.outputs, results, strict=False))
 
     async def _run_request(
-        self, request: dict[str, Any], state: Sequence[Any], run: Run, tries: slice
+        self, request: dict[str, Any], state: Sequence[Any], run: Run, tries: slice, targets: Targets | None
     ) -> list[Any]:
+        if self._passage is not None:
+            self._passage.start(request)
         arguments = [*request.values(), *state]
         for variant in islice(self._variants(request, state), tries.start, tries.stop):
             try:
@@ -200,9 +225,15 @@ class HybridModelExecutor:
                 scheduler = self._schedulers.get(variant) or await run.offload(
                     partial(self._build, variant), abandon=True
                 )
-                return await hand_over(scheduler, await scheduler.run(arguments, sizes, run), run)
+                run.targets = None if targets is None else targets.for_tasks(scheduler, arguments)
+                results = await hand_over(scheduler, await scheduler.run(arguments, sizes, run), run)
             except GuardFailure:
                 continue
+            if targets is not None:
+                results = await targets.fill(results, run)
+            if self._passage is not None:
+                self._passage.finish(dict(zip(self.model.outputs, results, strict=False)))
+            return results
         raise NodeError("a guard failed in the last plan")
 
     def _variants(self, request: dict[str, Any], state: Sequence[Any]) -> Iterator[Variant]:
@@ -251,9 +282,11 @@ class HybridModelExecutor:
         await self._flights.aclose()
 
 
-def _free(ledger: Ledger) -> None:
-    for scheduler in ledger.linked():
+def _free(linker: PlanLinker) -> None:
+    for scheduler in linker.ledger.linked():
         scheduler.close()
+    if linker.resources is not None:
+        linker.resources.release()
 
 
 def _region_key(key: int) -> Any:

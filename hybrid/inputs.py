@@ -18,6 +18,7 @@ from hybrid.options import suggestion
 from hybrid.ranges import Range, Ranges, parse_axis, parse_shape
 
 MAX_RANK = 64
+UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError)
 PYTHON_ELEMENT = 16  # what converting one of Python's numbers costs, in elements of an array
 
 
@@ -227,12 +228,23 @@ def _convert(value: Any, type_: Type, label: str) -> Any:
     return array
 
 
+def as_array(value: Any) -> Array:
+    """Shares the memory of whatever exports it, through DLPack or one of NumPy's protocols."""
+    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value)
+        except UNREADABLE:
+            if not hasattr(value, "__array__"):  # which has more dtypes, and may copy from another device
+                raise
+    return np.asarray(value)
+
+
 def _array(value: Any, dtype: DType | None, label: str) -> Array:
     if value is None:
         raise InputError(f"{label} is None, but must be an array")
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = as_array(value)
+    except UNREADABLE as error:
         raise InputError(f"{label} cannot be read as an array: {error}") from error
     if dtype is not None and array.dtype != dtype:
         # Python's numbers have no dtype of their own to defend.

@@ -11,6 +11,7 @@ from graph.errors import ModelError
 from graph.inference import annotate
 from graph.ir import Graph
 from graph.types import Array
+from hybrid.embedding import SETTINGS, Embedding
 from hybrid.executor import HybridModelExecutor
 from hybrid.growing import Grower
 from hybrid.mapping import ordered_map
@@ -19,6 +20,7 @@ from hybrid.options import Options, positive
 from hybrid.packed.api import save
 from hybrid.packed.keys import Key
 from hybrid.packed.sources import read_model
+from hybrid.ports import Device, Port
 from hybrid.stats import Stats
 from hybrid.store import obtain
 from hybrid.stream import Carry, NetworkStream
@@ -40,6 +42,18 @@ class Network(HybridModelExecutor):
         super().__init__(model, **options)
         self._growers: dict[object, Grower | None] = {}
 
+    @property
+    def inputs(self) -> dict[str, Port]:
+        return self._embedding.ports(self.model)[0]
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        return self._embedding.ports(self.model)[1]
+
+    @property
+    def device(self) -> Device:
+        return self._embedding.device(self._options)
+
     def stream(
         self,
         carry: Mapping[str, str],
@@ -50,7 +64,7 @@ class Network(HybridModelExecutor):
         carried = Carry.of(self.model, carry, initial, fixed)
         pairs = tuple(sorted(carried.pairs))
         if pairs not in self._growers:
-            self._growers[pairs] = Grower.of(self.model, pairs)
+            self._growers[pairs] = None if self._passage else Grower.of(self.model, pairs)
         return NetworkStream(carried, self, self._growers[pairs])
 
     def map(
@@ -64,7 +78,7 @@ class Network(HybridModelExecutor):
         return save(self, path, key=key, **settings)
 
     def stats(self) -> Stats:
-        return Stats.of(self._flights, self._linker.ledger)
+        return Stats.of(self._flights, self._linker)
 
     @property
     def variables(self) -> dict[str, Array]:
@@ -120,15 +134,23 @@ def to_onnx(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
     return write_onnx(graph, OLDEST_OPSET if opset is None else opset)
 
 
-def load(source: ModelSource, **options: Any) -> Network:
+def _network(source: ModelSource | Network, given: Mapping[str, Any], abort: Abort | None = None) -> Network:
+    _, options = Embedding.split(given)  # which checks them before a long build
+    if isinstance(source, Network):  # nothing is built, so there is no progress
+        return Network(source.model, **{name: value for name, value in given.items() if name != "progress"})
+    return Network(obtain(source, options, abort), **{name: given[name] for name in given.keys() & SETTINGS})
+
+
+def load(source: ModelSource | Network, **options: Any) -> Network:
     """Builds a model, or takes it from the compile cache. `hybrid.options.Options` lists the options.
 
     A `.hybrid` file also takes its `key`, and the name of a `graph` if it holds several.
+    A `Network` as the source gives another that shares its model, and so its weights.
     """
-    return Network(obtain(source, options))
+    return _network(source, options)
 
 
-async def load_async(source: ModelSource, **options: Any) -> Network:
+async def load_async(source: ModelSource | Network, **options: Any) -> Network:
     """`load`, off the event loop and in a child process if it must build. Cancelling it stops the build."""
     parsed, abort = Options.parse({"progress": options.get("progress")}), Abort()
 
@@ -138,6 +160,6 @@ async def load_async(source: ModelSource, **options: Any) -> Network:
             parsed.progress(done, total)
 
     def build() -> Network:
-        return Network(obtain(source, options | {"progress": progress}, abort))
+        return _network(source, options | {"progress": progress}, abort)
 
     return await Run(blocking=False).offload(build, interrupt=abort.set)

@@ -11,7 +11,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from heapq import heappop, heappush
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from attrs import Factory, define, evolve, frozen
@@ -26,6 +26,9 @@ from hybrid.inputs import fits
 from hybrid.model import Plan, Source
 from hybrid.options import Options
 from hybrid.planner import GraphPlanner
+
+if TYPE_CHECKING:
+    from executors.native.resources import Resources
 
 T = TypeVar("T")
 
@@ -195,6 +198,7 @@ class PlanLinker:
     source: Source
     depth: int = 0  # of deferred partitions
     ledger: Ledger = Factory(Ledger)
+    resources: Resources | None = None
 
     @property
     def threads(self) -> int | None:

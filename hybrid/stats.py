@@ -6,7 +6,7 @@ import numpy as np
 from attrs import frozen
 
 from hybrid.flights import Flights
-from hybrid.scheduler import Ledger
+from hybrid.scheduler import PlanLinker
 
 
 @frozen
@@ -21,10 +21,11 @@ class Stats:
     scratch_bytes: int  # kept for later runs
 
     @classmethod
-    def of(cls, flights: Flights, ledger: Ledger) -> Stats:
+    def of(cls, flights: Flights, linker: PlanLinker) -> Stats:
         seconds = flights.seconds.copy()
         median, tail = np.percentile(seconds, [50, 99]).tolist() if seconds else (None, None)
-        weights = scratch = 0
+        ledger, store = linker.ledger, linker.resources and linker.resources.store
+        weights, scratch = 0, store.idle_bytes if store else 0
         for scheduler in ledger.linked():
             weights += sum(getattr(data, "nbytes", 0) for data in scheduler.plan.slots)
             for own, idle in (task.memory() for task in scheduler.tasks):

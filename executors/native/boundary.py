@@ -15,7 +15,7 @@ from executors.native.lowering.region import LoweredRegion
 from executors.native.runtime.context import fail
 from executors.native.runtime.entry import shape_if_fit
 from executors.native.runtime.layout import TUPLE_SIZE, ArrayObject, Frame, Stop
-from executors.native.runtime.outputs import new_array
+from executors.native.runtime.outputs import output_array
 from executors.native.runtime.words import Words
 from executors.native.scalars import Buffer
 from executors.native.statements import Require, Statement
@@ -30,6 +30,12 @@ def _mismatch_if(frame: Words, condition: Reg) -> None:
     with condition.f.when(condition, rare=True):
         frame[Frame.STATUS] = Stop.MISMATCH
         condition.f.ret()
+
+
+def _require_tuple(frame: Words, item: Words) -> None:
+    f = item.address.f
+    f.module.declare("PyTuple_Type", "@PyTuple_Type = external global i8")
+    _mismatch_if(frame, item.pointer(ArrayObject.TYPE).ne(f.symbol("PyTuple_Type")))
 
 
 @define
@@ -48,15 +54,21 @@ class Boundary:
         return step, step.function(*(PTR for _ in extra))
 
     def _prepare(self) -> Function:
+        """The inputs may be followed by a tuple of targets, which must be writable and overlap nothing."""
         f = Function(self.driver.module, [PTR, PTR])
         frame, arrays = Words(f.args[0]), Words(f.args[1])
         types = [parameter.type for parameter in self.graph.parameters]
         inputs = list(zip(self.region.inputs, types, strict=True))
         if self.draws:
             inputs.append((Buffer(UINT64, (), external=True), TensorType(UINT64, (), (KEY,))))
-        f.module.declare("PyTuple_Type", "@PyTuple_Type = external global i8")
-        _mismatch_if(frame, arrays.pointer(ArrayObject.TYPE).ne(f.symbol("PyTuple_Type")))
-        _mismatch_if(frame, arrays[TUPLE_SIZE].ne(len(inputs)))
+        _require_tuple(frame, arrays)
+        frame[Frame.TARGETS] = 0
+        with f.when(arrays[TUPLE_SIZE].ne(len(inputs)), rare=True):
+            _mismatch_if(frame, arrays[TUPLE_SIZE].ne(len(inputs) + 1))
+            targets = Words(f.call("PyTuple_GetItem", arrays.address, len(inputs), result=PTR))
+            _require_tuple(frame, targets)
+            _mismatch_if(frame, targets[TUPLE_SIZE].ne(len(self.region.outputs)))
+            frame[Frame.TARGETS] = targets.address
         bound: set[Symbol] = set()
         # A size that is a formula can be checked only once every symbol is bound.
         formulas = [
@@ -110,15 +122,16 @@ class Boundary:
             _mismatch_if(code.frame, value.ne(code.dim(dim)))
 
     def _create(self, frame: Words, position: int) -> None:
-        """Makes the array of one output, and fills it if the run has already computed that."""
+        """Obtains the array of one output, and fills it if the run has already computed that."""
         value, buffer = self.graph.outputs[position], self.region.outputs[position]
         step, code = self._step(value.node.origin if isinstance(value, Result) else None)
         f, shape = code.f, shape_of(value)
         sizes, size = Words(f.reserve(8 * len(shape) + 8)), code.bytes_for(buffer, shape)
         for axis, dim in enumerate(shape):
             sizes[axis] = code.dim(dim)
-        array = Words(new_array(f, code.frame, f.load(code.word(buffer.dtype), PTR), len(shape), sizes, size))
-        f.store(code.word(("output", position)), array.address)
+        word, dtype = code.word(("output", position)), f.load(code.word(buffer.dtype), PTR)
+        array = Words(output_array(f, code.frame, word, dtype, len(shape), sizes, size))
+        f.store(word, array.address)
         with f.when(array.address.eq(0), rare=True):
             fail(f, code.frame, f.load(f.args[1], I32).to(I64), size, 0)
             f.ret()

@@ -1,4 +1,4 @@
-"""The one runtime library and thread pool of this process."""
+"""The one runtime library of this process, and its thread pools."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import ctypes
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from executors.native.runtime.layout import (
     Pool,
     Seat,
     Spares,
+    State,
 )
 from graph.errors import HybridError
 
@@ -83,9 +86,7 @@ class Runtime:
         _check_object_layout()
         self._library = link([code], exports)
         self.addresses: dict[str, int] = {name: self._library[name] for name in exports}
-        self.clear_shelf = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64)(
-            self.addresses["hybrid_clear_shelf"]
-        )
+        self.clear_shelf = self.function("clear_shelf")
         self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
         self._name = ctypes.create_string_buffer(b"region")
         self._methods = {
@@ -94,33 +95,20 @@ class Runtime:
             )
             for name in ("call", "begin", "collect", "cancel")
         }
-        self.pool, self._spares = words(Pool.END), words(Spares.END)
-        self._seats = words(cores() * Seat.END).reshape(cores(), -1)
-        self._boards = words((cores() + GUESTS) * Board.END).reshape(-1, Board.END)
-        self._reset(threading.main_thread().ident)
-        os.register_at_fork(after_in_child=lambda: self._reset(threading.get_ident()))
+        self._spares, self.main_thread = words(Spares.END), threading.main_thread().ident
+        self.workers = Workers(self, cores())
+        self.pool = self.workers.pool
+        os.register_at_fork(after_in_child=self._after_fork)
         _python("Py_IncRef", None, _OBJECT)(self)
 
-    def _reset(self, main_thread: int | None) -> None:
-        """Leaves every worker unborn, which is also how a forked child finds them."""
-        pool, seats, boards = self.pool, self._seats, self._boards
-        pool[:] = seats[:] = boards[:] = 0
-        capsule = vars(np)["_core"]._multiarray_umath._ARRAY_API
-        table = _python("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRESS)(capsule, None)
-        pool[Pool.NEW_ARRAY] = ctypes.c_int64.from_address(table + 8 * _NEW_FROM_DESCR).value
-        pool[Pool.WORKERS], pool[Pool.MAIN_THREAD], pool[Pool.ARRAY_TYPE] = (
-            cores(),
-            main_thread,
-            id(np.ndarray),
-        )
-        pool[Pool.SEATS], pool[Pool.BOARDS] = seats.ctypes.data, boards.ctypes.data
-        pool[Pool.SPARES] = self._spares.ctypes.data
-        for index, seat in enumerate(seats):
-            semaphore = _python("PyThread_allocate_lock", _ADDRESS)()
-            _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(semaphore, 0)
-            seat[[Seat.SEMAPHORE, Seat.POOL, Seat.INDEX]] = semaphore, pool.ctypes.data, index
-        guests = np.arange(GUESTS) * cores() // GUESTS
-        boards[:, Board.FIRST_HELPER] = [*(np.arange(1, cores() + 1) % cores()), *guests]
+    def _after_fork(self) -> None:
+        self.main_thread = threading.get_ident()
+        for workers in _pools:
+            workers.reset()
+
+    def function(self, name: str) -> Callable[[int], None]:
+        """A routine that takes one address, and is called without the GIL."""
+        return ctypes.CFUNCTYPE(None, _ADDRESS)(self.addresses[f"hybrid_{name}"])
 
     def clear_spares(self) -> None:
         ctypes.PYFUNCTYPE(None, _ADDRESS)(self.addresses["hybrid_clear_spares"])(self._spares.ctypes.data)
@@ -131,6 +119,78 @@ class Runtime:
         return function
 
 
+class Workers:
+    """The words of a thread pool. A worker is a native thread that starts on first need, unless `start` came first."""
+
+    def __init__(self, runtime: Runtime, count: int) -> None:
+        self._runtime, self.count = runtime, count
+        self.pool = words(Pool.END)
+        self._seats = words(count * Seat.END).reshape(count, -1)
+        self._boards = words((count + GUESTS) * Board.END).reshape(-1, Board.END)
+        self._threads: list[threading.Thread] = []
+        self.reset()
+        _pools.add(self)
+
+    def reset(self) -> None:
+        """Leaves every worker unborn, which is also how a forked child finds them."""
+        pool, seats, boards, count = self.pool, self._seats, self._boards, self.count
+        pool[:] = seats[:] = boards[:] = 0
+        self._threads = []
+        capsule = vars(np)["_core"]._multiarray_umath._ARRAY_API
+        table = _python("PyCapsule_GetPointer", _ADDRESS, _OBJECT, _ADDRESS)(capsule, None)
+        pool[Pool.NEW_ARRAY] = ctypes.c_int64.from_address(table + 8 * _NEW_FROM_DESCR).value
+        pool[Pool.WORKERS], pool[Pool.ARRAY_TYPE] = count, id(np.ndarray)
+        pool[Pool.MAIN_THREAD], pool[Pool.SPARES] = (
+            self._runtime.main_thread,
+            self._runtime._spares.ctypes.data,
+        )
+        pool[Pool.SEATS], pool[Pool.BOARDS] = seats.ctypes.data, boards.ctypes.data
+        for index, seat in enumerate(seats):
+            semaphore = _python("PyThread_allocate_lock", _ADDRESS)()
+            _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(semaphore, 0)
+            seat[[Seat.SEMAPHORE, Seat.POOL, Seat.INDEX]] = semaphore, pool.ctypes.data, index
+        guests = np.arange(GUESTS) * count // GUESTS
+        boards[:, Board.FIRST_HELPER] = [*(np.arange(1, count + 1) % count), *guests]
+
+    def start(self, hook: Callable[[int], object]) -> None:
+        """Starts each worker as a Python thread, which first calls the hook with its index."""
+        self._seats[:, Seat.STATE] = State.IDLE
+        self._boards[self.count :, Board.FIRST_HELPER] = 1 % self.count  # a caller stands in for worker 0
+        try:
+            for index in range(self.count):
+                hooked = Future[None]()
+                thread = threading.Thread(
+                    None, self._work, f"hybrid-worker-{index}", (index, hook, hooked), daemon=True
+                )
+                thread.start()
+                self._threads.append(thread)
+                hooked.result()
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def _work(self, index: int, hook: Callable[[int], object], hooked: Future[None]) -> None:
+        try:
+            hook(index)
+        except BaseException as error:
+            hooked.set_exception(error)
+        else:
+            hooked.set_result(None)
+            self._runtime.function("work")(self._seats[index].ctypes.data)
+
+    def dismiss(self) -> None:
+        """Ends the threads of a pool that has no runs."""
+        self._runtime.function("dismiss")(self.pool.ctypes.data)
+        for thread in self._threads:
+            thread.join()
+        if self._threads:
+            for semaphore in self._seats[:, Seat.SEMAPHORE].tolist():
+                _python("PyThread_free_lock", None, _ADDRESS)(semaphore)
+        else:  # the native threads of a forked child cannot be joined, and read these words until they end
+            _python("Py_IncRef", None, _OBJECT)(self)
+
+
+_pools: weakref.WeakSet[Workers] = weakref.WeakSet()
 _runtimes: list[Runtime] = []
 _lock = threading.Lock()
 

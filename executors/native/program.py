@@ -14,6 +14,7 @@ from graph.types import Array, DType
 
 if TYPE_CHECKING:
     from executors.native.region import Region
+    from executors.native.resources import Resources
 
 
 @frozen
@@ -69,10 +70,10 @@ class Program:
     def kernels(self) -> tuple[str, ...]:
         return tuple(f"{site.kernel} for {site.origin}" for site in self.sites if site.kernel)
 
-    def link(self, threads: int) -> Region:
+    def link(self, threads: int, resources: Resources | None = None) -> Region:
         from executors.native.region import Region
 
-        return Region(self, threads)
+        return Region(self, threads, resources)
 
 
 @frozen

@@ -6,7 +6,6 @@ import asyncio
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +13,9 @@ import numpy as np
 
 from executors.native.completion import Mailbox, mailbox
 from executors.native.llvm.jit import link
-from executors.native.pool import cores, runtime, words
+from executors.native.pool import runtime, words
 from executors.native.program import Program, Site
+from executors.native.resources import Resources, Store
 from executors.native.runtime.layout import TINY, Frame, Mode, Shelf
 from graph.dims import Symbol
 from graph.types import Array
@@ -41,15 +41,20 @@ class _Context:
 class Region:
     """Both ways to run give the outputs, or None if the arrays are not exactly what the program takes."""
 
-    def __init__(self, program: Program, threads: int) -> None:
-        self.program = program
+    def __init__(self, program: Program, threads: int, resources: Resources | None = None) -> None:
+        self.program, self._resources = program, resources or Resources()
         self._runtime = runtime(*program.runtime)
         entries = {Frame.PREPARE: "prepare", Frame.BODY: "body", Frame.FINISH: "finish"}
         self._library = link(program.code, entries.values(), self._runtime.addresses)
         self._constants = {
             word: np.require(data, requirements=["C", "A"]) for word, data in program.constants.items()
         }
-        self._shelf = words(Shelf.END)
+        self._store, crew = self._resources.store or Store(), self._resources.crew
+        self._store.attach(self._runtime)
+        self._shelf, workers = (
+            self._store.shelf,
+            crew.workers(self._runtime) if crew else self._runtime.workers,
+        )
         self._idle: deque[_Context] = deque(maxlen=MAX_IDLE_FRAMES)
         frame = self._template = np.zeros(program.words, np.int64)
         for entry, name in entries.items():
@@ -58,21 +63,19 @@ class Region:
             frame[word] = data.ctypes.data
         for word, dtype in program.dtypes.items():
             frame[word] = id(dtype)
-        frame[Frame.THREADS], frame[Frame.POOL] = min(threads, cores()), self._runtime.pool.ctypes.data
+        frame[Frame.THREADS], frame[Frame.POOL] = min(threads, workers.count), workers.pool.ctypes.data
         frame[Frame.SHELF], frame[Frame.BLOCKS] = self._shelf.ctypes.data, program.blocks
         frame[Frame.LATE_OUTPUTS] = program.late_outputs
-        clear, shelf, blocks = self._runtime.clear_shelf, self._shelf, program.blocks
-        self._clear: Callable[[], None] = lambda: clear(shelf.ctypes.data, blocks)
-        weakref.finalize(self, self._clear).atexit = False
         _regions.add(self)
 
     @property
     def idle_bytes(self) -> int:
-        return int(self._shelf[Shelf.HELD])
+        """Whoever brings a store counts what it holds."""
+        return 0 if self._resources.store else self._store.idle_bytes
 
     def close(self) -> None:
         """Frees the scratch memory that no run is using."""
-        self._clear()
+        self._store.clear()
         self._runtime.clear_spares()
 
     def _context(self) -> _Context:

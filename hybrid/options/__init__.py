@@ -121,6 +121,9 @@ class Options:
     outputs: tuple[str, ...] | None = _option(
         None, values.names, "A,B", "computes only these values", values.comma_separated
     )
+    shape_outputs: tuple[str, ...] | None = _option(
+        None, values.names, "A,B", "gives only the shapes of these outputs", values.comma_separated
+    )
     output_type: tuple[tuple[str, str], ...] = _option(
         (), values.output_types, "TYPE", 'FP32, FP16, UINT8 or "node:index:type;..."', write=_keyed
     )

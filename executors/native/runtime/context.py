@@ -55,59 +55,99 @@ def tick(frame: Words, cycles: Reg | int) -> None:
         pause(f, frame)
 
 
+def _allocate(place: Words, size: Reg) -> None:
+    """Takes twice the size if it can, since pages cost nothing until they are touched."""
+    f = size.f
+    place[1], alignment = (size * 2 + 63) & -64, (size >= _HUGE_PAGE // 2).select(_HUGE_PAGE, 64)
+    with f.when(f.call("posix_memalign", place.address, alignment, place[1], result=I32).ne(0)):
+        place[1] = size
+        with f.when(f.call("posix_memalign", place.address, 64, size, result=I32).ne(0)):
+            place[0] = 0
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with f.when(alignment.eq(_HUGE_PAGE) & place[0].ne(0)):
+            f.call("madvise", place.pointer(0), place[1], f.const(mmap.MADV_HUGEPAGE, I32), result=I32)
+
+
+@routine(PTR, PTR)
+def free_block(f: Function, shelf: Reg, address: Reg) -> None:
+    custom = Words(shelf).pointer(Shelf.FREE)
+    with f.when(address.ne(0)):
+        f.either(custom.eq(0), lambda: f.call("free", address), lambda: f.call(custom, address))
+
+
 @routine(PTR, PTR, I64, BIT, I64)
 def reserve(f: Function, context: Reg, address: Reg, size: Reg, keep: Reg, site: Reg) -> None:
-    """Makes a block hold `size` bytes. It at least doubles, since pages cost nothing until they are touched."""
+    """Makes a block hold `size` bytes. It at least doubles, so that a growing value seldom moves."""
     frame, block = Words(context), Words(address)
     with f.when(size <= block[1]):
         f.ret()
-    place, capacity = Words(f.reserve(8)), f.cell((size * 2 + 63) & -64)
-    alignment = (size >= _HUGE_PAGE // 2).select(_HUGE_PAGE, 64)
-    with f.when(f.call("posix_memalign", place.address, alignment, capacity.get(), result=I32).ne(0)):
-        capacity.set(size)
-        with f.when(f.call("posix_memalign", place.address, 64, size, result=I32).ne(0)):
-            fail(f, frame, site, size, 0)
-            f.ret()
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with f.when(alignment.eq(_HUGE_PAGE)):
-            f.call("madvise", place.pointer(0), capacity.get(), f.const(mmap.MADV_HUGEPAGE, I32), result=I32)
+    shelf, place = frame.follow(Frame.SHELF), Words(f.reserve(16))  # an address and a capacity
+    place[0], place[1] = 0, (size.max(block[1] * 2) + 63) & -64
+    custom = shelf.pointer(Shelf.ALLOCATE)
+    f.either(
+        custom.eq(0), lambda: _allocate(place, size), lambda: f.call(custom, place.address, place[1], 64)
+    )
+    with f.when(place[0].eq(0)):
+        fail(f, frame, site, size, 0)
+        f.ret()
     with f.when(keep):
         f.call("memmove", place.pointer(0), block.pointer(0), block[1], result=PTR)
-    f.call("free", block.pointer(0))
-    workspace = frame.follow(Frame.WORKSPACE)
-    workspace[Workspace.HELD] += capacity.get() - block[1]
-    block[0], block[1] = place[0], capacity.get()
+    free_block(f, shelf, block.pointer(0))
+    frame.follow(Frame.WORKSPACE)[Workspace.HELD] += place[1] - block[1]
+    block[0], block[1] = place[0], place[1]
 
 
-@routine(PTR, I64)
-def discard(f: Function, address: Reg, blocks: Reg) -> None:
-    with f.range(0, blocks) as block:
-        f.call("free", Words(address).pointer(block * 2 + Workspace.END))
+@routine(PTR, PTR)
+def discard(f: Function, shelf: Reg, address: Reg) -> None:
+    workspace = Words(address)
+    with f.range(0, workspace[Workspace.BLOCKS]) as block:
+        free_block(f, shelf, workspace.pointer(block * 2 + Workspace.END))
     f.call("free", address)
 
 
-@routine(PTR, I64)
-def clear_shelf(f: Function, address: Reg, blocks: Reg) -> None:
+@routine(PTR, result=PTR)
+def pop_workspace(f: Function, address: Reg) -> None:
     shelf = Words(address)
-    with shelf.locked(Shelf.LOCK), f.forever() as proceed:
-        proceed(shelf[Shelf.TOP].ne(0))
+    with shelf.locked(Shelf.LOCK):
         top = shelf.follow(Shelf.TOP)
-        shelf[Shelf.TOP], shelf[Shelf.HELD] = top[Workspace.NEXT], shelf[Shelf.HELD] - top[Workspace.HELD]
-        discard(f, top, blocks)
+        with f.when(top.address.ne(0)):
+            shelf[Shelf.TOP], shelf[Shelf.HELD] = top[Workspace.NEXT], shelf[Shelf.HELD] - top[Workspace.HELD]
+    f.ret(top.address)
+
+
+@routine(PTR)
+def clear_shelf(f: Function, shelf: Reg) -> None:
+    """Frees outside the lock: a custom allocator needs the GIL, whose holder may be spinning for that lock."""
+    with f.forever() as proceed:
+        top = pop_workspace(f, shelf)
+        proceed(top.ne(0))
+        discard(f, shelf, top)
 
 
 @routine(PTR)
 def take_workspace(f: Function, context: Reg) -> None:
     """A workspace goes to a run only once it starts, so queued requests hold none and the caches stay warm."""
     frame = Words(context)
-    shelf = frame.follow(Frame.SHELF)
-    with shelf.locked(Shelf.LOCK):
-        top = shelf.follow(Shelf.TOP)
-        frame[Frame.WORKSPACE] = top.address
-        with f.when(top.address.ne(0)):
-            shelf[Shelf.TOP], shelf[Shelf.HELD] = top[Workspace.NEXT], shelf[Shelf.HELD] - top[Workspace.HELD]
-    with f.when(frame[Frame.WORKSPACE].eq(0), rare=True):
-        frame[Frame.WORKSPACE] = f.call("calloc", frame[Frame.BLOCKS] * 2 + Workspace.END, 8, result=PTR)
+    shelf, blocks = frame.follow(Frame.SHELF), frame[Frame.BLOCKS]
+    old = Words(pop_workspace(f, shelf))
+    with f.when(old.address.ne(0)), f.when(old[Workspace.BLOCKS] >= blocks):
+        frame[Frame.WORKSPACE] = old.address
+        f.ret()
+    new = Words(f.call("calloc", blocks * 2 + Workspace.END, 8, result=PTR))
+    frame[Frame.WORKSPACE] = new.address
+    with f.when(old.address.ne(0)):  # from a region with fewer blocks, which shares the shelf
+        with f.when(new.address.ne(0)):
+            f.call(
+                "memmove",
+                new.address,
+                old.address,
+                (old[Workspace.BLOCKS] * 2 + Workspace.END) * 8,
+                result=PTR,
+            )
+            old[Workspace.BLOCKS] = 0
+        discard(f, shelf, old)
+    with f.when(new.address.ne(0)):
+        new[Workspace.BLOCKS] = blocks
 
 
 @routine(PTR)
@@ -122,4 +162,4 @@ def return_workspace(f: Function, context: Reg) -> None:
                 workspace[Workspace.NEXT] = shelf[Shelf.TOP]
                 shelf[Shelf.TOP], shelf[Shelf.HELD] = workspace.address, held
         with f.when(held > MAX_IDLE_BYTES, rare=True):
-            discard(f, workspace, frame[Frame.BLOCKS])
+            discard(f, shelf, workspace)

@@ -34,6 +34,7 @@ class Frame(IntEnum):
     BLOCKS = 20
     LATE_OUTPUTS = 21  # whether `finish` reads the workspace
     IN_PLACE = 22  # the largest estimate that `begin` runs itself
+    TARGETS = 23  # null, or a tuple that has for each output None or an array to write it in
     END = 24
 
 
@@ -57,16 +58,19 @@ class Workspace(IntEnum):
 
     NEXT = 0
     HELD = 1
-    END = 2
+    BLOCKS = 2
+    END = 3
 
 
 class Shelf(IntEnum):
-    """A region's idle workspaces."""
+    """The idle workspaces of one region or of several, and where their blocks come from."""
 
     LOCK = 0
     TOP = 1
     HELD = 2
-    END = 3
+    ALLOCATE = 3  # null, or a function of (place for the address, size, alignment)
+    FREE = 4
+    END = 5
 
 
 class Pool(IntEnum):
@@ -77,6 +81,7 @@ class Pool(IntEnum):
     SEATS = 4  # a `Seat` for each worker
     BOARDS = 5  # a `Board` for each worker, and then `GUESTS` more
     SPARES = 6
+    DISMISSED = 7
     LOCK = 8
     HEAD = 9
     TAIL = 10

@@ -7,6 +7,7 @@ bounded store when its array dies. All of this runs under the GIL.
 
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import BIT, I32, I64, PTR, Reg
+from executors.native.runtime.entry import shape_if_fit
 from executors.native.runtime.layout import MAX_SPARE_BYTES, ArrayObject, Frame, Pool, Spares
 from executors.native.runtime.words import Words, routine
 
@@ -56,10 +57,21 @@ def take_block(f: Function, address: Reg, size: Reg) -> None:
     f.ret(block.address)
 
 
-@routine(PTR, PTR, I64, PTR, I64, result=PTR)
-def new_array(f: Function, context: Reg, dtype: Reg, rank: Reg, shape: Reg, size: Reg) -> None:
-    """Null, with no exception set, if there is no memory for its `size` bytes."""
-    pool, null = Words(context).follow(Frame.POOL), f.const(0, PTR)
+@routine(PTR, PTR, PTR, I64, PTR, I64, result=PTR)
+def output_array(f: Function, context: Reg, word: Reg, dtype: Reg, rank: Reg, shape: Reg, size: Reg) -> None:
+    """The array for the output that this word of the frame is to hold: its target if that fits, or a new one.
+
+    Null, with no exception set, if there is no memory for its `size` bytes.
+    """
+    frame = Words(context)
+    with f.when(frame[Frame.TARGETS].ne(0), rare=True):
+        position = ((word.to(I64) - context.to(I64)) >> 3) - Frame.END
+        target = f.call("PyTuple_GetItem", frame.pointer(Frame.TARGETS), position, result=PTR)
+        sizes = shape_if_fit(f, frame, target, dtype, rank)
+        with f.when(sizes.ne(0)), f.when(f.call("memcmp", sizes, shape, rank * 8, result=I32).eq(0)):
+            f.call("Py_IncRef", target)
+            f.ret(target)
+    pool, null = frame.follow(Frame.POOL), f.const(0, PTR)
     data, owner = f.cell(null), f.cell(null)
     with f.when((size >= MIN_STORED) & (size <= MAX_SPARE_BYTES // 2)):
         block = take_block(f, pool.pointer(Pool.SPARES), size)

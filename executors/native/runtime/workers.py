@@ -229,6 +229,16 @@ def _serve(pool: Words, seat: Words, frame: Words) -> None:
     f.call("write", frame[Frame.PIPE].to(I32), message.address, 8, result=I64)
 
 
+@routine(PTR)
+def dismiss(f: Function, address: Reg) -> None:
+    """Makes the workers of an idle pool return."""
+    pool = Words(address)
+    pool.publish(Pool.DISMISSED, 1, "seq_cst")
+    with f.range(0, pool[Pool.WORKERS]) as index:
+        with f.when(_seat(pool, index).watch(Seat.STATE).eq(State.ASLEEP)):
+            wake(f, _seat(pool, index))
+
+
 @routine(PTR, result=PTR)
 def work(f: Function, address: Reg) -> None:
     seat = Words(address)
@@ -264,6 +274,8 @@ def work(f: Function, address: Reg) -> None:
             idle_since.set(spins.get().eq(SPINS_PER_YIELD).select(now, idle_since.get()))
             with f.when(now - idle_since.get() > SPIN_NANOSECONDS):
                 seat.publish(Seat.STATE, State.ASLEEP, "seq_cst")
+                with f.when(pool.watch(Pool.DISMISSED).ne(0)):
+                    f.ret(f.const(0, PTR))
                 with f.when(pool.watch(Pool.HEAD).ne(0)):
                     wake(f, seat)
                 f.call("PyThread_acquire_lock", seat.pointer(Seat.SEMAPHORE), f.const(1, I32), result=I32)
