@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser, builds=False)
     parser.add_argument("-o", "--output", required=True, metavar="OUT.hybrid", help="the file to write")
     parser.add_argument("--model_key_file", "--model-key-file", metavar="FILE", help="the key of MODEL")
+    parser.add_argument("--decrypt", action="store_true", help="write an encrypted MODEL without a key")
     add_options(parser, DEFINITIONS.keys() - {"threads", "executor"})
 
 
@@ -29,7 +30,7 @@ def main(args: argparse.Namespace) -> None:
     graph, options = read_model(args.model, **given)
     # The compile cache would keep a plain copy of a model that is to be encrypted.
     model = HybridModelBuilder.of(graph, options.with_ops_of(graph), Variant()).build()
-    saved = save(model, args.output, key=key)
+    saved = save(model, args.output, key=key, decrypt=args.decrypt)
     if args.json:
         print_json(asdict(saved) | {"options": options.saved()})
     else:

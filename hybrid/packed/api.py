@@ -14,6 +14,7 @@ from hybrid.model import HybridModel
 from hybrid.options import DEFINITIONS, Options
 from hybrid.packed.keys import Key
 from hybrid.packed.sources import read_model
+from hybrid.store import came_encrypted
 
 if TYPE_CHECKING:
     from hybrid.packed.saving import Entry, Saved
@@ -43,6 +44,7 @@ def save(
     path: str | os.PathLike[str],
     *,
     key: Key | None = None,
+    decrypt: bool = False,
     metadata: Mapping[str, Any] | None = None,
     fusion_size: int | None = None,
     keep_opr_priority: bool = False,
@@ -52,7 +54,8 @@ def save(
     """Writes a `.hybrid` file, in one step. It compiles nothing.
 
     `source` is a network, a built model, anything that `load` takes, or a dict of those by name.
-    `options` are build options, which the file keeps. `key` encrypts the file that is written.
+    `options` are build options, which the file keeps. `key` encrypts the file that is written. A model
+    that came encrypted is written without a key only with `decrypt`.
     """
     from hybrid.packed.saving import write  # a process that only loads does without it
 
@@ -61,4 +64,6 @@ def save(
             raise OptionError(f"a file does not keep the option {name}: give it to load")
     sources = source if isinstance(source, Mapping) else {DEFAULT_NAME: source}
     entries = {name: _entry(item, options) for name, item in sources.items()}
+    if key is None and not decrypt and any(came_encrypted(entry.graph) for entry in entries.values()):
+        raise OptionError("the model came encrypted: give a key for the new file, or ask to decrypt it")
     return write(entries, path, key, metadata, fusion_size, keep_opr_priority, encode)

@@ -202,3 +202,14 @@ def test_a_key_that_cannot_be_had_is_explained_and_not_shown(locked, monkeypatch
     monkeypatch.setenv("SHORT_KEY", "abcdef")
     assert main(["run", "model.hybrid", *flags]) == 1
     assert problem in (error := capsys.readouterr().err) and "abcdef" not in error
+
+
+def test_an_encrypted_model_is_saved_plain_only_on_request(tmp_path):
+    locked, copy = tmp_path / "locked.hybrid", tmp_path / "copy.hybrid"
+    hybrid.save(scaled(), locked, key=KEY)
+    for source in (hybrid.load(locked, key=KEY), hybrid.read_graph(locked, key=KEY)):
+        with pytest.raises(hybrid.OptionError, match="came encrypted"):
+            hybrid.save(source, copy)
+        assert not copy.exists()
+    hybrid.load(locked, key=KEY).save(copy, decrypt=True)
+    assert list(hybrid.load(copy).model.outputs) == list(hybrid.load(scaled()).model.outputs)
