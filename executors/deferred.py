@@ -12,8 +12,8 @@ from attrs import Factory, define, evolve, frozen
 from executors.protocol import Linker, Piece, Planner, Subgraph, Task, TaskContext, Work
 from graph.dims import Symbol
 from graph.errors import GuardFailure, ModelError, NodeError
+from graph.groups import is_repeatable
 from graph.ir import Graph, Node
-from graph.python import python_ops
 from graph.registry import Composite, Primitive
 from graph.types import TensorType, Type, UnknownType, symbols_of, type_of
 
@@ -43,7 +43,7 @@ class Deferred(Work):
 
     def link(self, linker: Linker) -> Task:
         unknown = [k for k, p in enumerate(self.graph.parameters) if isinstance(p.type, UnknownType)]
-        return _DeferredTask(self.graph, unknown, linker, not python_ops(self.graph.nodes))
+        return _DeferredTask(self.graph, unknown, linker, is_repeatable(self.graph.nodes))
 
 
 def _kind(data: Any) -> object:
@@ -55,7 +55,7 @@ class _DeferredTask(Task):
     graph: Graph
     unknown: list[int]
     linker: Linker
-    may_restart: bool  # a failed guard starts it over, which must not call a Python function twice
+    may_restart: bool  # a failed guard starts it over, which must not repeat a call or a collective
     variants: dict[object, Subgraph] = Factory(dict)
     building: threading.Lock = Factory(threading.Lock)
 

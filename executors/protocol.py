@@ -23,6 +23,7 @@ from graph.ir import Check, Graph, Node, Parameter, Result, Value
 from graph.types import Type, bind, type_of
 
 if TYPE_CHECKING:
+    from executors.collective.exchange import Exchange
     from executors.native.resources import Resources
 
 T = TypeVar("T")
@@ -99,6 +100,16 @@ class Binding:
             check.enforce(sizes)
 
 
+class Session(Protocol):
+    """A run's tie to the same run on the other ranks."""
+
+    async def exchange(self) -> Exchange:
+        """Waits until it is this run's turn to communicate."""
+
+    async def end(self) -> None:
+        """Raises unless the run has succeeded on every rank."""
+
+
 @define(eq=False)
 class Run:
     """What all the tasks of one run share."""
@@ -106,6 +117,7 @@ class Run:
     blocking: bool
     key: int = 0
     _deadline: float = 0.0
+    session: Session | None = None  # only for a model with collectives
     # For each output of a task, None or an array that the task may write it in.
     targets: dict[Task, tuple[Any, ...]] | None = None
 

@@ -64,12 +64,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from hybrid import backend as backend
+    from hybrid import collectives as collectives
     from hybrid import inspection as inspection
     from hybrid import onnxruntime as onnxruntime
 else:
 
     def __getattr__(name):
         """These load on first use: `backend` imports `onnx`, which takes tenths of a second."""
-        if name in ("backend", "inspection", "onnxruntime"):
+        if name in ("backend", "collectives", "inspection", "onnxruntime"):
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

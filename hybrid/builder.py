@@ -10,10 +10,11 @@ from typing import Any
 from attrs import evolve, frozen
 
 from graph.errors import ModelError, OptionError
+from graph.groups import communicates, is_repeatable
 from graph.growth import Growth, grow_in_place
 from graph.ir import Constant, Graph, Node, Value
 from graph.lower import lower
-from graph.python import bind_ops, embedded_ops, python_ops
+from graph.python import bind_ops, embedded_ops
 from graph.registry import Operator
 from graph.scope import live_nodes, with_arguments
 from graph.types import Type
@@ -69,6 +70,8 @@ class HybridModelBuilder:
         logger.info(
             "%r: compiling %d nodes as %d operations", graph.name, len(graph.nodes), len(lowered.nodes)
         )
+        if self.options.shard is not None:
+            _shard(lowered, *self.options.shard)
         growths: tuple[Growth, ...] = ()
         if self.variant.grown:
             lowered, growths = grow_in_place(lowered, self.variant.grown)
@@ -86,6 +89,7 @@ class HybridModelBuilder:
             metadata=FrozenMap({key: value for key, value in graph.metadata.items() if key != "variables"}),
             source=GraphSource(self.graph),
             growths=growths,
+            communicates=communicates(lowered.nodes),
         )
 
     def _is_argument(self, spec: Input) -> bool:
@@ -137,14 +141,25 @@ class HybridModelBuilder:
             **self.options.lowering(),
         )
         lowered = attempt(optimistic=self.variant.optimistic)
-        # A guard that fails midway starts the run over, which must not call a Python function twice.
-        return attempt(optimistic=False) if self.options.ops and _may_repeat_calls(lowered) else lowered
+        # A guard that fails midway starts the run over, which must not repeat a call or a collective.
+        may_restart = self.options.shard is None and is_repeatable(lowered.nodes)
+        return lowered if may_restart or not _has_late_guards(lowered) else attempt(optimistic=False)
 
 
-def _may_repeat_calls(graph: Graph) -> bool:
+def _shard(graph: Graph, rank: int, ranks: int) -> None:
+    from graph.sharding import MIN_WEIGHTS, shard  # a load from the cache does without it
+
+    if not shard(graph, rank, ranks):
+        raise OptionError(
+            f"shard: the model has no product with a constant matrix of {MIN_WEIGHTS} or more weights "
+            f"whose columns divide among {ranks} ranks"
+        )
+
+
+def _has_late_guards(graph: Graph) -> bool:
     nodes = list(graph.walk())
     checks = [*(node.checks for node in nodes), *(inner.checks for node in nodes for inner in node.subgraphs)]
-    return bool(python_ops(graph.nodes)) and any(check.guard for some in checks for check in some)
+    return any(check.guard for some in checks for check in some)
 
 
 def _with_ops(graph: Graph, options: Options) -> Graph:

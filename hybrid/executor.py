@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import count, islice
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from attrs import evolve
@@ -36,6 +36,9 @@ from hybrid.partition import NATIVE
 from hybrid.scheduler import PlanLinker, Scheduler, complete
 from hybrid.targets import Targets
 from hybrid.variables import Variables
+
+if TYPE_CHECKING:
+    from hybrid.team import Team
 
 # Each set of overridden defaults has plans of its own, so their number needs a bound.
 MAX_VARIANTS = 16
@@ -94,7 +97,8 @@ class HybridModelExecutor:
         self._variables = Variables(model.variables)
         self._inputs = dict(model.inputs)
         self._runs = count()
-        self._flights = Flights("the network", partial(_free, self._linker))
+        self._team = _team(self._options) if model.communicates else None
+        self._flights = Flights("the network", partial(_free, self._linker, self._team))
         self._draws = model.draws
         self._needs_loop = any(is_async(call.function) for _, call in self._options.ops)
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
@@ -137,6 +141,8 @@ class HybridModelExecutor:
             self._flights.leave(flight)
 
     def _block(self, work: Callable[[Run], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
+        if self._team is not None:
+            work = partial(self._team.span, work=work)
         if not self._needs_loop:
             return complete(work(Run(blocking=True)))
         for turns in (self._variables.turns, *(self._passage.queues if self._passage else ())):
@@ -177,6 +183,9 @@ class HybridModelExecutor:
             except (LookupError, TypeError, SizeMismatchError):
                 pass
         run = Run(blocking=False)
+        if self._team is not None:
+            work = partial(self._run_checked, feeds, key=key, tries=slice(plans), out=out)
+            return await self._team.span(run, work)
         await run.pause()
         return await self._run_checked(feeds, run, key, slice(skip, plans), out)
 
@@ -205,6 +214,8 @@ class HybridModelExecutor:
             request = await self._convert(feeds, run)
             await turn.wait()
             results = await self._run_request(request, variables.values, run, tries, targets)
+            if run.session is not None:  # the variables change on every rank or on none
+                await run.session.end()
             variables.commit(results[len(model.outputs) :])
         finally:
             variables.turns.leave(turn)
@@ -282,7 +293,15 @@ class HybridModelExecutor:
         await self._flights.aclose()
 
 
-def _free(linker: PlanLinker) -> None:
+def _team(options: Options) -> Team:
+    from hybrid.team import Team  # few models need it
+
+    return Team(options)
+
+
+def _free(linker: PlanLinker, team: Team | None) -> None:
+    if team is not None:
+        team.close()
     for scheduler in linker.ledger.linked():
         scheduler.close()
     if linker.resources is not None:

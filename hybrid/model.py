@@ -193,6 +193,7 @@ class HybridModel:
     metadata: Mapping[str, Any]
     source: Source
     growths: tuple[Growth, ...] = ()
+    communicates: bool = False  # whether it has collectives
 
     @property
     def partitions(self) -> tuple[Partition, ...]:

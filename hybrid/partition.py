@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from graph import dims
 from graph.dims import Symbol
+from graph.groups import groups_of
 from graph.ir import Graph, Node, Result
-from graph.python import python_ops
 from graph.types import TensorType
 
 NATIVE, HOST = "native", "host"
@@ -41,7 +41,7 @@ def predecessors(graph: Graph) -> list[list[int]]:
         needed = {position[value.node] for value in node.inputs if isinstance(value, Result)}
         if binder:
             needed.update(binder[symbol] for symbol in node.free_symbols if symbol in binder)
-        for group in {call.group for call in python_ops([node]) if call.group is not None}:
+        for group in groups_of(node):
             if group in latest:
                 needed.add(latest[group])
             latest[group] = k

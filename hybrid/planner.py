@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import define
 
+from executors.collective import CollectiveExecutor
 from executors.control import ControlExecutor
 from executors.deferred import DeferredExecutor, reads_unknown
 from executors.host import HostExecutor
@@ -74,7 +75,12 @@ class GraphPlanner:
     @classmethod
     def plan_root(cls, graph: Graph, options: Options, depth: int = 0) -> Plan:
         """`depth` counts the deferred partitions around the graph."""
-        executors: list[NodeExecutor] = [PythonExecutor(), ControlExecutor(), HostExecutor()]
+        executors: list[NodeExecutor] = [
+            PythonExecutor(),
+            CollectiveExecutor(),
+            ControlExecutor(),
+            HostExecutor(),
+        ]
         if options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
@@ -155,6 +161,8 @@ class GraphPlanner:
     def _reason(self, name: str, nodes: Sequence[Node], awaited: Sequence[Node]) -> str:
         if name == NATIVE:
             return f"follows {awaited[-1].origin}" if awaited else "precedes work that is not native"
+        if name == CollectiveExecutor.name:
+            return "communicates with the other ranks"
         if name == PythonExecutor.name:
             return "Python functions and control edges"
         if self.options.executor == HOST and name != DeferredExecutor.name:

@@ -128,8 +128,10 @@ class NetworkStream(Stream):
     def _step(self, request: dict[str, Any]) -> Awaitable[dict[str, Any]]:
         if self._grower is None:
             return self._run(request)
-        step = partial(self._grower.step, self._network, self._stores, run=Run(blocking=False))
-        return self._network._flights.fly(step, request)
+        step = partial(self._grower.step, self._network, self._stores, request)
+        if (team := self._network._team) is not None:
+            step = partial(team.span, work=step)
+        return self._network._flights.fly(step, Run(blocking=False))
 
     def run_sync(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """As `run`, but blocks until the step is done."""

@@ -162,6 +162,8 @@ class Options:
     )
     device: str = _option("cpu", values.one_of("cpu"), write=None)
     ops: tuple[tuple[str, PythonOp], ...] = _option((), values.python_operators, write=None)
+    shard: tuple[int, int] | None = _option(None, values.shard, write=None)
+    rank_timeout: float = _setting(300.0, values.seconds)
     threads: int | None = _setting(None, values.integer(1), "N", "the most that a run uses", int)
     seed: int | None = _setting(None, values.integer(0))
     progress: Callable[[int, int], object] | None = _setting(None, values.progress_function)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
+from executors.collective.channel import place
 from graph import rewrites
 from graph.errors import OptionError
 from graph.python import PythonOp, op
@@ -30,6 +31,21 @@ def integer(low: int) -> Callable[[Any], int]:
         return int(value)
 
     return parse
+
+
+def seconds(value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < float("inf"):
+        raise ValueError("a positive number of seconds")
+    return float(value)
+
+
+def shard(value: Any) -> tuple[int, int] | None:
+    if isinstance(value, bool):
+        return place() if value else None
+    pair = tuple(value) if isinstance(value, tuple | list) else ()
+    if len(pair) != 2 or not all(map(is_whole, pair)) or not 0 <= pair[0] < pair[1]:
+        raise ValueError("True, or a rank and the number of ranks")
+    return int(pair[0]), int(pair[1])
 
 
 def positive(name: str, value: Any) -> int:
