@@ -16,6 +16,7 @@ DOCS = Path(__file__).parents[2] / "docs"
         "building-graphs.md",
         "onnxruntime.md",
         "file-format.md",
+        "embedding.md",
     ],
 )
 def test_the_code_on_a_page_runs(page):
