@@ -51,6 +51,8 @@ class Stacking:
         """Raises ModelError if the model mixes the rows of a batch."""
         if model.variables:
             raise ModelError("cannot batch this model: its runs share variables")
+        if model.communicates:
+            raise ModelError("cannot batch this model: each rank would form batches of its own")
         types = dict(zip(model.arguments, model.plan.entry.types, strict=True))
         for name, type_ in types.items():
             if not isinstance(type_, TensorType):
