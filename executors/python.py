@@ -112,8 +112,15 @@ class _CallTask(Task):
                     raise _misfit(data, TensorType(type_.dtype, shape))
             elif (dtype := getattr(type_, "dtype", None)) is not None and data.dtype != dtype:
                 raise _misfit(data, type_)
-            outputs.append(data)
+            outputs.append(_detached(data))
         return outputs
+
+
+def _detached(data: Any) -> Any:
+    """A function may fill the same buffer in its next call. Operands, being read-only, pass uncopied."""
+    if isinstance(data, list):
+        return list(map(_detached, data))
+    return data.copy() if data is not None and data.flags.writeable else data
 
 
 def _size(dim: Any, sizes: dict[Symbol, int]) -> Any:

@@ -206,3 +206,16 @@ async def test_a_single_stream_runs_nodes_in_turn_by_inherited_priority():
     high = b.python(logger(log, "high"), b.python(logger(log, "feeder"), x), priority=5)
     await hybrid.load(b.build(p=low, q=plain, r=high), enable_single_stream="true").run({"x": [1]})
     assert log == one_at_a_time("feeder", "high", "plain", "low")
+
+
+def test_a_function_may_fill_the_same_buffer_in_each_call():
+    buffer = np.zeros(2, np.float32)
+
+    def fill(i):
+        buffer[:] = i
+        return buffer
+
+    b = hybrid.GraphBuilder()
+    filler = hybrid.op(fill, "int64[] -> float32[2]")
+    _, rows = b.loop(lambda i, state: (True, state, b.python(filler, i)), 0, b.input("n", np.int64, []))
+    assert hybrid.load(b.build(y=rows)).run_sync({"n": 3})["y"].tolist() == [[0, 0], [1, 1], [2, 2]]
