@@ -16,12 +16,12 @@ import onnx
 from attrs import Factory, define
 from onnx import TensorProto, helper, numpy_helper
 
-from graph.errors import ModelError
+from graph.errors import ModelError, OptionError
 from graph.inference import annotate
 from graph.ir import Constant, Graph, Node, Result, Value
 from graph.onnx.protos import attribute_proto, first_opset, type_proto
 from graph.primitives.elementwise import FLOAT_FUNCTIONS
-from graph.registry import Primitive
+from graph.registry import AFTER, PYTHON, Primitive
 from graph.scope import live_nodes
 from graph.tracer import FORCE_INFERENCE
 from graph.types import BOOL, INT64, DType, OptionalType, TensorType, Type, UnknownType, is_float, symbols_of
@@ -39,6 +39,9 @@ _COUNTER_AND_FLAG = (TensorType(INT64, ()), TensorType(BOOL, ()))
 
 def write_onnx(graph: Graph, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
     """The model of an imported graph, or of one from `GraphBuilder`, in `opset` or a later one."""
+    newest = onnx.defs.onnx_opset_version()
+    if not isinstance(opset, int) or opset > newest:
+        raise OptionError(f"opset must be an integer of at most {newest}, not {opset!r}")
     if graph.lowered:
         raise ModelError("only a source graph can be written, not a lowered one")
     if graph.metadata.get("variables"):
@@ -202,6 +205,14 @@ class Writer:
         attributes = {name: value for name, value in node.attributes.items() if name != FORCE_INFERENCE}
         own = len(inputs) - attributes.pop("captures", 0)
         inputs, captured = inputs[:own], inputs[own:]
+        if node.callee is PYTHON:
+            raise ModelError(
+                "ONNX cannot hold a Python function: write the node as b.apply('app::Name', ...), "
+                "and give the function to load in ops="
+            )
+        if node.callee is AFTER:  # what ONNX can hold has no effects to order
+            self.emit("Identity", inputs[:1], outputs)
+            return None
         if isinstance(node.callee, Primitive):
             return self._primitive(node, inputs, outputs)
         if node.op == "While":

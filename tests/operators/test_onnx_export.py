@@ -88,3 +88,26 @@ def test_variables_are_refused():
     b = hybrid.GraphBuilder()
     with pytest.raises(hybrid.ModelError, match="no variables"):
         write_onnx(b.build(y=b.variable("count", 0).value + 1))
+
+
+def test_python_functions_are_refused_with_a_way_out():
+    b = hybrid.GraphBuilder()
+    x = b.input("x", np.float32, [2])
+    with pytest.raises(hybrid.ModelError, match=r"'sin_1': ONNX cannot hold a Python function.*ops="):
+        write_onnx(b.build(y=b.python(np.sin, x)))
+    model = write_onnx(b.build(y=b.apply("app::Negate", x)))
+    network = hybrid.load(model, ops={"app::Negate": np.negative})
+    assert network.run_sync({"x": [1, 2]})["y"].tolist() == [-1, -2]
+
+
+def test_a_control_edge_passes_its_value_on():
+    b = hybrid.GraphBuilder()
+    x = b.input("x", np.float32, [2])
+    round_trip(b.build(y=b.after(-x, x + 1)), {"x": normal(2)})
+
+
+@pytest.mark.parametrize("opset", [999, "21"])
+def test_an_opset_that_does_not_exist_is_refused(opset):
+    b = hybrid.GraphBuilder()
+    with pytest.raises(hybrid.OptionError, match="opset must be"):
+        hybrid.to_onnx(b.build(y=-b.input("x", np.float32, [2])), opset)
