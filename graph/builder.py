@@ -171,7 +171,7 @@ class GraphBuilder(Recorder):
         """
 
         def step(parameters: list[Tensor], state: Any) -> tuple[Any, Any]:
-            go_on, state, row = body(parameters[0], state)
+            go_on, state, row = _parts(body(parameters[0], state), "go_on", "state", "row")
             return (self._lift(go_on), row), state
 
         traced = self._trace(step, initial, [TensorType(INT64, ()), TensorType(BOOL, ())])
@@ -195,7 +195,7 @@ class GraphBuilder(Recorder):
             raise ShapeError("there is nothing to scan: use loop or fori_loop")
 
         def step(rows: list[Tensor], state: Any) -> tuple[Any, Any]:
-            state, y = body(state, _refill(xs, iter(rows)))
+            state, y = _parts(body(state, _refill(xs, iter(rows))), "state", "y")
             return y, state
 
         traced = self._trace(step, initial, [_row_type(x.type) for x in inputs])
@@ -276,6 +276,13 @@ class GraphBuilder(Recorder):
         graphs = [scope.close(f"subgraph {k}", captures, lowered=False) for k, scope in enumerate(scopes)]
         inputs = [*operands, *(Tensor(self, value) for value in captures)]
         return self._record(operator(kind), inputs, attributes(graphs) | {"captures": len(captures)}, outputs)
+
+
+def _parts(returned: Any, *names: str) -> Sequence[Any]:
+    """A lone tensor would otherwise be unpacked into its rows."""
+    if not isinstance(returned, tuple | list) or len(returned) != len(names):
+        raise ShapeError(f"the body must return ({', '.join(names)}), not {_outline(returned)!r}")
+    return returned
 
 
 def _as_body(graphs: Sequence[Graph]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
@@ -75,7 +75,8 @@ def _declared(name: str, dtype: DTypeLike, shape: Axes) -> TensorType | UnknownT
     element = STRING if np.dtype(dtype).kind in "SU" else np.dtype(dtype)
     if shape is None:
         return UnknownType(element)
-    if isinstance(shape, str) or not all(isinstance(size, int | np.integer | str | None) for size in shape):
+    is_listed = isinstance(shape, Iterable) and not isinstance(shape, str)
+    if not is_listed or not all(isinstance(size, int | np.integer | str | None) for size in shape):
         raise ModelError(f"the shape of {name!r} must list sizes, names and Nones, not {shape!r}")
 
     def size_of(axis: int, size: int | str | None) -> Dim:
@@ -99,9 +100,12 @@ class Recorder(Emitter):
     def input(self, name: str, dtype: DTypeLike, shape: Axes, *, default: Any = None) -> Tensor:
         """Each axis is a size, a name or None. A shape of None leaves even the rank open."""
         type_ = _declared(name, dtype, shape)
-        return self._input(
-            name, type_, None if default is None else self.constant(default, type_.dtype).known
-        )
+        if default is None:
+            return self._input(name, type_)
+        value = self.constant(default, type_.dtype)
+        if not _may_fit(value.type, type_):
+            raise ShapeError(f"input {name!r} is {type_}, but its default is {value.type}")
+        return self._input(name, type_, value.known)
 
     def sequence_input(self, name: str, dtype: DTypeLike, rank: int | None = None) -> Tensor:
         """An input that takes a list of arrays."""
@@ -145,8 +149,8 @@ class Recorder(Emitter):
             raise ModelError(
                 f"{item} holds a size from a type: take sizes from `.shape`, not from `.type.shape`"
             )
-        if isinstance(item, tuple | list) and any(isinstance(part, Var) for part in item):
-            joint = common_dtype(item)
+        if any(isinstance(element, Var) for element in _elements(item)):
+            joint = common_dtype(list(_elements(item)))
             parts = (self._lift(part, joint) for part in item)
             rows = [(part if joint is None else part.astype(joint))[None] for part in parts]
             stacked: Tensor = self.apply("Concat", *rows, axis=0)
@@ -175,8 +179,9 @@ class Recorder(Emitter):
     def apply(self, op: str, /, *operands: Any, outputs: int = 1, name: str = "", **attributes: Any) -> Any:
         """Applies an ONNX operator, in its newest opset. `outputs` is how many results it is to give."""
         if op not in operators() and "::" not in op:
-            nearest = get_close_matches(op, [known for known in operators() if known[0].isupper()], 1)
-            raise ModelError(f"there is no operator {op!r}" + (f": try {nearest[0]!r}" if nearest else ""))
+            known = {name.lower(): name for name in operators() if name[0].isupper()}
+            hint = "".join(f": try {known[match]!r}" for match in get_close_matches(op.lower(), known, 1))
+            raise ModelError(f"there is no operator {op!r}{hint}")
         if dims.symbols_in(list(attributes.values())):
             raise ModelError(f"the attributes of {op} cannot hold sizes that are not fixed")
         dtypes = [dtype_of(item) for item in operands[op == "Where" :] if isinstance(item, Var)]
@@ -227,6 +232,8 @@ class Recorder(Emitter):
 
     def call(self, graph: Graph, /, *arguments: Any, **named: Any) -> Any:
         """Calls a graph like a function. Gives its only output, or a tuple of them."""
+        if not isinstance(graph, Graph):
+            raise ModelError(f"call takes a Graph, as from hybrid.read_graph, not {type(graph).__name__}")
         storage = graph.metadata.get("variables", ())
         parameters = graph.parameters[: len(graph.parameters) - len(storage)]
         names = [parameter.name for parameter in parameters]
@@ -309,6 +316,14 @@ class Recorder(Emitter):
             (*results, *(parameter.name for parameter in self._storage.values())),
             {"variables": tuple(self._storage)} if self._storage else {},
         )
+
+
+def _elements(item: Any) -> Iterator[Any]:
+    if isinstance(item, tuple | list):
+        for part in item:
+            yield from _elements(part)
+    else:
+        yield item
 
 
 def _may_fit(given: Type, wanted: Type) -> bool:

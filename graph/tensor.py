@@ -128,7 +128,9 @@ class Tensor(Var):
         return self._op("Transpose", self, perm=tuple(axis % len(axes) for axis in axes)) if axes else self.T
 
     def _reduce(self, op: str, axis: Axes, keepdims: bool) -> Tensor:
-        x = self.astype(INT64) if op in ("ReduceSum", "ReduceProd") and dtype_of(self) == BOOL else self
+        dtype = dtype_of(self)
+        is_narrow = dtype is not None and dtype.kind in "iub" and dtype.itemsize < INT64.itemsize
+        x = self.astype(INT64) if is_narrow and op in ("ReduceSum", "ReduceProd") else self
         axes = None if axis is None else _listed((axis,))
         return self._op(op, x, axes, keepdims=int(keepdims), noop_with_empty_axes=int(axis is not None))
 
@@ -155,8 +157,10 @@ class Tensor(Var):
         return self.astype(BOOL).min(axis, keepdims=keepdims)
 
     def _position(self, op: str, axis: int | None, keepdims: bool) -> Tensor:
-        x = self.reshape(-1) if axis is None else self
-        return self._op(op, x, axis=axis or 0, keepdims=int(keepdims))
+        if axis is not None:
+            return self._op(op, self, axis=axis, keepdims=int(keepdims))
+        position = self._op(op, self.reshape(-1), axis=0, keepdims=0)
+        return position.reshape([1] * self.rank) if keepdims else position
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return self._position("ArgMax", axis, keepdims)
@@ -205,15 +209,24 @@ class Tensor(Var):
                 first if item.start is None else item.start,
                 last if item.stop is None else item.stop,
             )
+            if step < 0 and (isinstance(start, Var) or start < -1):
+                # From before the first element NumPy gives nothing, where ONNX starts at the first.
+                stop = self._op("Where", self._length(axis) + start < 0, 0, stop)
             return self._op("Slice", self, [start], [stop], [axis], [step])
         item = item if isinstance(item, Var) else np.asarray(item)
         if (dtype_of(item) if isinstance(item, Var) else item.dtype) != BOOL:
             return self._op("Gather", self, item, axis=axis)
+        # Compress takes a mask of any length, so a reshape checks that.
         if _rank_of(item) == 1:
-            return self._op("Compress", self, item, axis=axis)
+            return self._op(
+                "Compress", self, self._op("Reshape", item, [self._length(axis)], allowzero=1), axis=axis
+            )
         if _rank_of(item) != self.rank:
             raise ShapeError(f"a mask for {self.type} must have one axis, or all of them")
-        return self._op("Compress", self, item.reshape((-1,)))
+        return self._op("Compress", self, self._op("Reshape", item, [self.size], allowzero=1))
+
+    def _length(self, axis: int) -> Tensor:
+        return self._op("Shape", self)[axis]
 
 
 def _rank_of(item: Any) -> int:

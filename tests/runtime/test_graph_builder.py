@@ -21,6 +21,10 @@ EXPRESSIONS = [
     "x[-1, 1:, ::2]",
     "x[::-1, None, 1]",
     "x[3:0:-2]",
+    "x[-9::-1]",
+    "x[-2::-1, k[0, 1] :: -1]",
+    "x[k[1, 0] : 0 : -1]",
+    "x[..., np.arange(5) > 2]",
     "x[..., 0]",
     "x[None, ..., None, 1:3, -1, None]",
     "x[:, [2, 0]]",
@@ -39,6 +43,9 @@ EXPRESSIONS = [
     "(x > 0).sum(0)",
     "(x > 1).any(0) ^ (x > -1).all(0)",
     "x.argmax() + x.argmin(-1)",
+    "x.argmax(keepdims=True)",
+    "(k + 100).astype(np.int8).sum()",
+    "(k + 100).astype(np.int8).prod(0)",
     "x.astype(np.int32)",
     "sum(x[0])",
 ]
@@ -71,6 +78,22 @@ def test_a_size_is_read_from_its_own_tensor_when_names_lie():
     x, z = b.input("x", np.float32, ["n"]), b.input("z", np.float32, ["n"])
     network = hybrid.load(b.build(y=x.shape[0] * 10 + z.shape[0]))
     assert network.run_sync({"x": floats(2), "z": floats(3)})["y"] == 23
+
+
+@pytest.mark.parametrize("shape", [[None], [None, None]])
+def test_a_mask_must_be_as_long_as_what_it_indexes(shape):
+    b = hybrid.GraphBuilder()
+    x = b.input("x", np.float32, shape)
+    network = hybrid.load(b.build(y=x[x[1:] > 0]))
+    with pytest.raises(hybrid.SizeMismatchError):
+        network.run_sync({"x": floats(*[3] * len(shape))})
+
+
+def test_values_may_stand_in_nested_lists():
+    b = hybrid.GraphBuilder()
+    i = b.input("i", np.int64, [])
+    network = hybrid.load(b.build(y=b.op.Neg([[i, 1], [0.5, 2]])))
+    assert network.run_sync({"i": 3})["y"].tolist() == [[-3, -1], [-0.5, -2]]
 
 
 def test_a_constant_is_copied():
@@ -123,6 +146,12 @@ def leak(b, x):
         (lambda b, x: b.fori_loop(0, 2, lambda i, s: s > 0, x), hybrid.ModelError, "makes it bool"),
         (lambda b, x: b.call(b.build(y=x)), hybrid.ModelError, r"takes \['x'\]"),
         (lambda b, x: b.call(b.build(y=x), x[0]), hybrid.ModelError, r"'x' of graph .* not float32\[3\]"),
+        (lambda b, x: b.op.relu(x), hybrid.ModelError, "try 'Relu'"),
+        (lambda b, x: b.input("z", np.float32, 3), hybrid.ModelError, "must list sizes"),
+        (lambda b, x: b.input("z", np.float32, [2], default=[1, 2, 3]), hybrid.ModelError, "its default is"),
+        (lambda b, x: b.call("model.onnx", x), hybrid.ModelError, "read_graph, not str"),
+        (lambda b, x: b.loop(lambda i, s: s, x[0]), hybrid.ModelError, r"return \(go_on, state, row\)"),
+        (lambda b, x: b.scan(lambda s, row: row[:2], 0.0, x), hybrid.ModelError, r"return \(state, y\)"),
         (lambda b, x: b.build(x), hybrid.ModelError, "name the outputs"),
     ],
 )
