@@ -183,7 +183,7 @@ class Embedding:
                 "affinity, allocator and scratch are for native code, so not for executor='host'"
             )
         from executors.native.pool import cores
-        from executors.native.resources import Resources, Crew
+        from executors.native.resources import Crew, Resources
 
         store = crew = None
         if self.allocator is not None or self.scratch is not None:
