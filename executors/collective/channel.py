@@ -9,8 +9,9 @@ from typing import Any
 
 from graph.errors import ModelError, NodeError
 
-# A peer is usually about to arrive, so a wait polls at full speed for this long before it sleeps.
-SPIN_SECONDS = 0.002
+# A peer is usually about to arrive, and a yield can cost a whole time slice, so a wait starts by spinning.
+SPIN_SECONDS = 0.0003
+YIELD_SECONDS = 0.002
 MAX_SLEEP_SECONDS = 0.002
 
 # MPI may still write to the buffers of a request that was given up, and mpi4py's requests hold those.
@@ -59,6 +60,8 @@ class Channel:
             while not request.Test():
                 waited = time.monotonic() - start
                 if waited < SPIN_SECONDS:
+                    continue
+                if waited < YIELD_SECONDS:
                     os.sched_yield()
                 elif waited < self.timeout:
                     time.sleep(min(waited / 16, MAX_SLEEP_SECONDS))

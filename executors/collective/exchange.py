@@ -116,7 +116,7 @@ class Exchange:
         if _loses_nan(wide := widened(x), reduction):
             return np.split(self.all_reduce(x, reduction=reduction), ranks, axis)[self.channel.rank]
         shares = _dense(np.stack(np.split(wide, ranks, axis)))
-        total = np.empty_like(shares[0])
+        total: Array = np.empty_like(shares[0])
         request = self.comm.Ireduce_scatter_block(shares, total, getattr(mpi(), reduction.upper()))
         self.channel.wait(request, _OTHERS)
         return total.astype(x.dtype, copy=False)

@@ -37,11 +37,7 @@ async def doubled(x):
 
 
 def mapped_entries():
-    return {
-        line.split()[-2 if "(deleted)" in line else -1]
-        for line in open("/proc/self/maps")
-        if "/plans/" in line
-    }  # noqa: SIM115
+    return Path("/proc/self/maps").read_text() if sys.platform == "linux" else None
 
 
 def serve(network, x, pipe):
@@ -50,7 +46,7 @@ def serve(network, x, pipe):
         asyncio.run(network.run({"x": x})),
         network.submit({"x": x}).result(),
     )
-    pipe.send(([outputs["y"] for outputs in answers], mapped_entries() if sys.platform == "linux" else None))
+    pipe.send(([outputs["y"] for outputs in answers], mapped_entries()))
 
 
 def in_a_child(method, network, x):
