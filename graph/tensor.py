@@ -82,10 +82,14 @@ class Tensor(Var):
         return self._floor_divide(other, self)
 
     def _floor_divide(self, a: Any, b: Any) -> Tensor:
-        multiple = a - a % b
-        divisor = self._op("CastLike", b if isinstance(b, Var) else np.asarray(b), multiple)
-        quotient, dtype = self._op("Div", multiple, divisor), dtype_of(multiple)
-        return self._op("Round", quotient) if dtype is not None and is_float(dtype) else quotient
+        rest = a % b
+        a, b = (self._op("CastLike", x if isinstance(x, Var) else np.asarray(x), rest) for x in (a, b))
+        if (dtype := dtype_of(rest)) is None or not is_float(dtype):
+            return self._op("Div", a - rest, b)
+        # The remainder toward zero stays finite beside an infinite divisor.
+        rest = self._op("Mod", a, b, fmod=1)
+        below = ((rest != 0) & ((rest < 0) ^ (b < 0))).astype(dtype)
+        return self._op("Where", b == 0, a / b, self._op("Round", (a - rest) / b) - below)
 
     @property
     def rank(self) -> int:
@@ -223,7 +227,9 @@ class Tensor(Var):
             )
         if _rank_of(item) != self.rank:
             raise ShapeError(f"a mask for {self.type} must have one axis, or all of them")
-        return self._op("Compress", self, self._op("Reshape", item, [self.size], allowzero=1))
+        # Joining it to nothing of this shape checks every axis.
+        checked = self._op("Concat", self[None][:0].astype(BOOL), item[None], axis=0)
+        return self._op("Compress", self, self._op("Reshape", checked, [self.size], allowzero=1))
 
     def _length(self, axis: int) -> Tensor:
         return self._op("Shape", self)[axis]

@@ -159,3 +159,23 @@ def test_a_mistake_is_reported_where_it_is_written(mistake, error, message):
     b = hybrid.GraphBuilder()
     with pytest.raises(error, match=message):
         mistake(b, b.input("x", np.float32, ["n", 3]))
+
+
+def test_floor_division_of_special_floats():
+    values = np.float32([-7.5, -1, 0, 0.3, 6, np.inf, -np.inf, np.nan])
+    b = hybrid.GraphBuilder()
+    x = b.input("x", np.float32, ["n"])
+    with np.errstate(all="ignore"):
+        expected = values[:, None] // values
+    np.testing.assert_array_equal(
+        hybrid.load(b.build(y=x[:, None] // x)).run_sync({"x": values})["y"], expected
+    )
+
+
+def test_a_mask_over_every_axis_must_have_the_same_shape():
+    b = hybrid.GraphBuilder()
+    network = hybrid.load(b.build(y=b.input("x", np.float32, ["a", "b"])[b.input("mask", bool, ["c", "d"])]))
+    x = floats(2, 3)
+    np.testing.assert_array_equal(network.run_sync({"x": x, "mask": x > 0})["y"], x[x > 0])
+    with pytest.raises(hybrid.InputError):
+        network.run_sync({"x": x, "mask": x.T > 0})
