@@ -20,6 +20,6 @@ def on_ranks(count, *arguments, timeout=300):
         env=os.environ | settings,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        errors="replace",  # the ranks' output is interleaved byte by byte
+        errors="replace",  # the launcher can garble what is not ASCII
         timeout=timeout + 30,
     )
