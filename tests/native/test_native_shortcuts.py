@@ -109,6 +109,17 @@ def test_repeated_heads_are_read_once(groups):
     assert kernels(compiled) == ["attention"]
 
 
+@pytest.mark.parametrize("group", [1, 64])
+def test_padding_times_an_infinite_weight_is_nan(group):
+    w = whole("float32", 64, 64 // group, 3, 3)
+    w[3, 0, 0, 1] = np.inf
+
+    def write(b, x, fed):
+        return [b.op.Conv(x, each, group=group, pads=[1] * 4) for each in (w, fed)]
+
+    native(write, "float32 1 64 h w", f"float32 64 {64 // group} 3 3").check(whole("float32", 1, 64, 1, 9), w)
+
+
 def test_large_outputs_keep_their_values_while_the_memory_of_dead_ones_is_reused():
     region, kept = native(lambda b, x: x + 1, "float32 n").region(), []
     for k, size in enumerate([5000, 5001, 4000, 70000, 5000, 60000, 2049] * 3):

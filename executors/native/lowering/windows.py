@@ -123,6 +123,13 @@ def conv(lw: Lowering, node: Node, x: Tensor, w: Tensor, *, group: int, **geomet
     shape, weights = shape_of(node.outputs[0]), node.inputs[1]
     if 0 in (*shape, *w.shape):
         return Tensor(shape, number(0, x.dtype))
+    before, after = geometry["before"], geometry["after"]
+    if {*before, *after} != {0} and not (isinstance(weights, Constant) and np.isfinite(weights.data).all()):
+        # The kernels skip taps that see only padding, but zero times an infinite weight is NaN.
+        x = padded(
+            lw, x, number(0, x.dtype), (0, 0, *before), (0, 0, *after), "constant", _channels_last(x.rank)
+        )
+        geometry = {**geometry, "before": (0,) * len(before), "after": (0,) * len(after)}
     if group > 1 and w.shape[:2] == (group, 1):
         w = widened(w)
         if isinstance(weights, Constant):
@@ -137,8 +144,7 @@ def _dense_conv(
     strides: Ints, dilations: Ints, before: Shape, after: Shape,
 ) -> Tensor:  # fmt: skip
     order, depth, window = _channels_last(x.rank), w.shape[1], w.shape[2:]
-    few = isinstance(depth, int) and depth < FEW_CHANNELS
-    if {*before, *after} != {0} and (few or not isinstance(depth, int)):
+    if {*before, *after} != {0} and dims.bounds(depth)[1] < FEW_CHANNELS:
         x = padded(lw, x, number(0, x.dtype), (0, 0, *before), (0, 0, *after), "constant", order)
         before = after = (0,) * len(window)
     x = lw.strided(x, (), 1)
