@@ -35,14 +35,14 @@ def weights(*shape):
 
 
 def unary(names, kind="f"):
-    return {name: ("", f"{kind} n,t,389") for name in names.split()}
+    return dict.fromkeys(names.split(), ("", f"{kind} n,t,389"))
 
 
 CASES = {
     **unary("Relu LeakyRelu Sigmoid HardSigmoid HardSwish Tanh Erf Gelu Exp Neg Abs Floor Sin Softplus"),
     **unary("Log Sqrt Reciprocal", "p"),
-    **{name: ("", ROWS, ROWS) for name in ("Add", "Mul", "Max", "Equal", "Greater")},
-    **{name: ("", ROWS, "p n,t,1") for name in ("Sub", "Div")},
+    **dict.fromkeys(("Add", "Mul", "Max", "Equal", "Greater"), ("", ROWS, ROWS)),
+    **dict.fromkeys(("Sub", "Div"), ("", ROWS, "p n,t,1")),
     "Pow": ("", "p n,t,389", np.float32(1.7)),
     "And": ("", "b n,t,389", "b n,t,389"),
     "Where": ("", "b n,t,389", ROWS, ROWS),
