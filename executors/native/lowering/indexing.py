@@ -8,18 +8,28 @@ from executors.native.kernels.nest import Nest
 from executors.native.kernels.selection import CHUNK, Compact, Join, Top
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
 from executors.native.lowering.tensors import Tensor, axes_of
-from executors.native.scalars import Buffer, Scalar, axis_symbols, is_axis, load
+from executors.native.scalars import Buffer, Scalar, axis_symbols, cast, is_axis, load
 from executors.native.statements import Assign, Stage, Store
 from graph import dims
 from graph.dims import Dim, Shape, Symbol
 from graph.ir import Node
-from graph.types import INT64
+from graph.types import BOOL, INT64
 
 
 def _as_dimension(x: Scalar) -> Dim | None:
     x = x.args[0] if x.op == "cast" and x.dtype == INT64 and x.args[0].op == "number" else x
     known: Dim | None = x.data if x.op == "index" else x.value
     return known if not isinstance(known, int) or known <= dims.INT64_MAX else None
+
+
+def _is_within(x: Scalar, size: Dim) -> bool:
+    """Whether a position is certain to be in range, because it is a boolean or comes from a constant table."""
+    if x.op == "cast" and x.args[0].dtype == BOOL:
+        return dims.proves(dims.at_least(size, 2))
+    table = x.buffer.data if x.op == "load" else None
+    if table is None or not table.size:
+        return False
+    return bool(table.min() >= 0) and dims.proves(dims.at_least(size - 1, int(table.max())))
 
 
 def _selected(lw: Lowering, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Scalar:
@@ -47,7 +57,8 @@ def _selected(lw: Lowering, x: Tensor, indices: Sequence[Tensor], shape: Shape) 
             lw.require(dims.at_least(size, 1) + empty, "cannot index an axis of size 0")
             step = stride(x, axis)
             assert step is not None
-            moves.append((Scalar("checked", INT64, (element,), (size, lw.origin)), step))
+            checked = Scalar("checked", INT64, (element,), (size, lw.origin))
+            moves.append((cast(element, INT64) if _is_within(element, size) else checked, step))
             position.append(0)
     base = x.at([*position, *symbols[len(shape) - kept :]])
     return load(base.buffer, base.offset, moves)
