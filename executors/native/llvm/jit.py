@@ -26,8 +26,11 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def compile_module(module: Module, *, assembly: bool = False) -> bytes:
-    """The code is explicit about vectors and loops, so it needs only its variables put in registers."""
+def compile_module(module: Module, *, assembly: bool = False, optimize: bool = False) -> bytes:
+    """Code that is explicit about vectors and loops needs only its variables put in registers.
+
+    `optimize` is for code that is not, and runs LLVM's whole pipeline.
+    """
     with _lock, llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
         machine = _machine(module.target)
         parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
@@ -41,6 +44,9 @@ def compile_module(module: Module, *, assembly: bool = False) -> bytes:
                 passes.add_simplify_cfg_pass()
                 passes.add_aggressive_dce_pass()
                 passes.run(parsed, builder)
+            if optimize:
+                with builder.getModulePassManager() as passes:
+                    passes.run(parsed, builder)
         return bytes(machine.emit_assembly(parsed).encode() if assembly else machine.emit_object(parsed))
 
 

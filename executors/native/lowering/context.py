@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -26,11 +26,11 @@ RULES: dict[str, Rule] = {}
 MAX_PARTS, MAX_DEPTH = 160, 60  # of one expression
 
 
-def lowers(*ops: str) -> Callable[[Rule], Rule]:
+def lowers(*ops: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     """Registers `rule(lowering, node, *operands, **attributes)`, which gives a tensor or a list of them."""
 
     def declare(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
+        table.update(dict.fromkeys(ops, rule))
         return rule
 
     return declare
@@ -50,6 +50,7 @@ def shape_of(value: Value | None) -> Shape:
 class Lowering:
     target: Target
     fuses: bool = True  # otherwise each result is stored
+    rules: Mapping[str, Rule] = RULES
     block: Block = Factory(list)
     origin: Origin = Factory(Origin)
     tensors: dict[Value, Tensor] = Factory(dict)
@@ -159,7 +160,7 @@ class Lowering:
         outer, self._live = (self.origin, self._live), self._readers[graph]
         for node in graph.nodes if nodes is None else nodes:
             self.origin, start = node.origin, len(self.block)
-            results = RULES[node.op](self, node, *map(self.tensor, node.inputs), **node.attributes)
+            results = self.rules[node.op](self, node, *map(self.tensor, node.inputs), **node.attributes)
             for value, x in zip(
                 node.outputs, results if isinstance(results, list) else [results], strict=True
             ):

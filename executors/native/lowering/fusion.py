@@ -32,15 +32,14 @@ from executors.native.statements import (
 from graph import dims
 
 Uses = Counter[Buffer]  # the statements that read or write each buffer
+Pass = Callable[[Block, Uses], Block]
 LOOK_BACK = 12
 MAX_STORES = 24
 
 
 def fuse(block: Block, kept: set[Buffer], joins: bool) -> None:
     """`kept` are buffers that are read after the block. Without `joins`, kernels are only finished."""
-    uses = Counter(buffer for statement in walk(block) for buffer in _touched(statement))
-    uses.update(kept)
-    passes: list[Callable[[Block, Uses], Block]] = [
+    passes: list[Pass] = [
         _drop_idle,
         _join_chained_maps,
         _attach_epilogues,
@@ -52,6 +51,17 @@ def fuse(block: Block, kept: set[Buffer], joins: bool) -> None:
     ]
     if not joins:
         passes = [step for step in passes if step in (_drop_idle, _finish_kernels, _add_variants)]
+    _apply(passes, block, kept)
+
+
+def fuse_nests(block: Block, kept: set[Buffer], joins: bool, finish: Pass) -> None:
+    """The part of `fuse` that suits any processor, followed by that processor's own pass."""
+    _apply([_drop_idle, *([_join_chained_maps, _join_nests] if joins else []), finish], block, kept)
+
+
+def _apply(passes: list[Pass], block: Block, kept: set[Buffer]) -> None:
+    uses = Counter(buffer for statement in walk(block) for buffer in _touched(statement))
+    uses.update(kept)
     for inner in [block, *(inner for statement in walk(block) for inner in statement.blocks())]:
         for step in passes:
             inner[:] = step(inner, uses)

@@ -51,7 +51,7 @@ def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: S
     return Tensor.dense(kernel.result, shape)
 
 
-def _split_repeats(axes: Axes, left: Scalar, right: Scalar) -> tuple[Axes, Scalar, Scalar]:
+def split_repeats(axes: Axes, left: Scalar, right: Scalar) -> tuple[Axes, Scalar, Scalar]:
     """Splits an axis along which the right operand repeats, as grouped heads do. The repeats then count as rows."""
     atoms = {atom for dim in positions([right]) for monomial, _ in dims.terms_of(dim) for atom in monomial}
     for position, (symbol, extent) in enumerate(axes):
@@ -73,7 +73,7 @@ def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType)
     leading = axes_of((*shape[:-1], 1))
     row, step = axis_symbol(1), axis_symbol(rank)
     left, right = x.at([*x.symbols[:-1], 0]), y.at([*y.symbols[:-2], step, axis_symbol(0)])
-    leading, left, right = _split_repeats(leading, left, right)
+    leading, left, right = split_repeats(leading, left, right)
     shared = max(
         (k + 1 for k, (symbol, _) in enumerate(leading) if symbol is not row and symbol in right.symbols),
         default=0,
@@ -86,7 +86,7 @@ def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType)
     return kernel
 
 
-def _dot(lw: Lowering, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
+def dot(lw: Lowering, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
     """A product with one row or column, as a reduction, which packs nothing."""
     full = (*shape[:-1], x.shape[-1], shape[-1])
     *batch, row, step, column = axis_symbols(len(full))
@@ -120,7 +120,7 @@ def matmul(lw: Lowering, node: Node, x: Tensor, y: Tensor) -> Tensor:
             _product(lw, _swapped(y), _swapped(x), flipped, (*shape[:-2], shape[-1], shape[-2]), x.dtype)
         )
     elif 1 in shape[-2:] or 0 in (*shape, x.shape[-1]):
-        result = _dot(lw, x if shape[-1] == 1 else lw.view(x), y if shape[-2] == 1 else lw.view(y), shape)
+        result = dot(lw, x if shape[-1] == 1 else lw.view(x), y if shape[-2] == 1 else lw.view(y), shape)
     else:
         # Packing can scale or shift what it copies at no cost.
         pieces = parts([y.element])

@@ -1,10 +1,12 @@
 """Lowers a whole region, and says which nodes can be in one."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 from attrs import frozen
 
 from executors.native.lowering import basic, control, indexing, products, windows
-from executors.native.lowering.context import RULES, Lowering, shape_of
+from executors.native.lowering.context import RULES, Lowering, Rule, shape_of
 from executors.native.lowering.fusion import fuse
 from executors.native.lowering.memory import MemoryPlan, plan_memory
 from executors.native.lowering.tensors import Tensor
@@ -52,8 +54,14 @@ class LoweredRegion:
     memory: MemoryPlan
 
 
-def lower_region(graph: Graph, target: Target, switches: Switches) -> LoweredRegion:
-    lw = Lowering(target, switches.fuse)
+def lower_region(
+    graph: Graph,
+    target: Target,
+    switches: Switches,
+    rules: Mapping[str, Rule] = RULES,
+    fusion: Callable[[Block, set[Buffer], bool], None] = fuse,
+) -> LoweredRegion:
+    lw = Lowering(target, switches.fuse, rules)
     inputs = []
     for parameter in graph.parameters:
         assert isinstance(parameter.type, TensorType)
@@ -80,6 +88,6 @@ def lower_region(graph: Graph, target: Target, switches: Switches) -> LoweredReg
         known_on_entry = dims.symbols_in((x.shape, buffer.shape)) <= set(graph.binds)
         buffer.external = known_on_entry and buffer not in moved and buffer not in resized
         outputs.append(buffer)
-    fuse(lw.block, set(outputs), switches.fuse)
+    fusion(lw.block, set(outputs), switches.fuse)
     memory = plan_memory(lw.block, set(outputs), switches.reuse_memory)
     return LoweredRegion(inputs, outputs, lw.block, memory)

@@ -42,7 +42,7 @@ MAX_WINOGRAD_MATRIX = 256 * 256  # for one tap
 FEW_CHANNELS = 16  # below this, padding the input costs less than checking each tap
 
 
-def _channels_last(rank: int) -> list[int]:
+def channels_last(rank: int) -> list[int]:
     return innermost(range(rank), 1)
 
 
@@ -70,7 +70,7 @@ def _window(
 ) -> Tensor:
     wide = lw.strided(widened(x), (), 1)
     first, taps, limits = _slide(wide, shape, window, **geometry)
-    result = Tensor.empty(wide.dtype, shape, _channels_last(x.rank))
+    result = Tensor.empty(wide.dtype, shape, channels_last(x.rank))
     filters = None
     if weights is not None:
         filters = weights.at([0, 0, *(axis_symbol(x.rank + k) for k in range(len(window)))])
@@ -127,7 +127,7 @@ def conv(lw: Lowering, node: Node, x: Tensor, w: Tensor, *, group: int, **geomet
     if {*before, *after} != {0} and not (isinstance(weights, Constant) and np.isfinite(weights.data).all()):
         # The kernels skip taps that see only padding, but zero times an infinite weight is NaN.
         x = padded(
-            lw, x, number(0, x.dtype), (0, 0, *before), (0, 0, *after), "constant", _channels_last(x.rank)
+            lw, x, number(0, x.dtype), (0, 0, *before), (0, 0, *after), "constant", channels_last(x.rank)
         )
         geometry = {**geometry, "before": (0,) * len(before), "after": (0,) * len(after)}
     if group > 1 and w.shape[:2] == (group, 1):
@@ -143,7 +143,7 @@ def _dense_conv(
     lw: Lowering, x: Tensor, w: Tensor, weights: Value | None, shape: Shape, group: int, *,
     strides: Ints, dilations: Ints, before: Shape, after: Shape,
 ) -> Tensor:  # fmt: skip
-    order, depth, window = _channels_last(x.rank), w.shape[1], w.shape[2:]
+    order, depth, window = channels_last(x.rank), w.shape[1], w.shape[2:]
     if {*before, *after} != {0} and dims.bounds(depth)[1] < FEW_CHANNELS:
         x = padded(lw, x, number(0, x.dtype), (0, 0, *before), (0, 0, *after), "constant", order)
         before = after = (0,) * len(window)
