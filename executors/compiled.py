@@ -7,12 +7,14 @@ scalars, and those that later tasks read come back as one more output.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from attrs import evolve, frozen
 
 from executors import native
+from executors.budget import Blame, Budget
 from executors.protocol import Linker, Piece, Planner, Task, TaskContext, Work
 from graph.dims import Dim, Symbol
 from graph.errors import NodeError
@@ -71,6 +73,13 @@ def _exporting(graph: Graph, symbols: tuple[Symbol, ...]) -> Graph:
     return evolve(graph, nodes=[*graph.nodes, node], outputs=outputs, output_names=(*graph.output_names, ""))
 
 
+def _dense(arrays: Sequence[Any], budget: Budget) -> list[Any]:
+    budget.admit(sum(array.nbytes for array in arrays if not array.flags.c_contiguous))
+    copies = [np.require(array, None, ["C", "A", "E"]) for array in arrays]
+    budget.watch(copy for copy, array in zip(copies, arrays, strict=True) if copy is not array)
+    return copies
+
+
 @frozen(eq=False)
 class Compiled(Work):
     program: native.Program
@@ -88,7 +97,8 @@ class Compiled(Work):
     def link(self, linker: Linker) -> Task:
         from executors.native.pool import cores
 
-        return RegionTask(self, self.program.link(linker.threads or cores(), linker.resources))
+        region = self.program.link(linker.threads or cores(), linker.resources, linker.max_run_bytes)
+        return RegionTask(self, region)
 
 
 @frozen(eq=False)
@@ -107,9 +117,8 @@ class RegionTask(Task):
             arrays.append(np.array(context.random_key(), UINT64))
         outputs = await self._call(arrays, context)
         if outputs is None:  # host kernels give views, where generated code reads dense arrays
-            dense = await context.run.compute(
-                lambda: [np.require(a, None, ["C", "A", "E"]) for a in arrays], arrays
-            )
+            with Blame(self.work.program.origin):
+                dense = await context.run.compute(partial(_dense, arrays, context.run.budget), arrays)
             outputs = await self._call(dense, context)
         if outputs is None:
             given = ", ".join(str(context.input_type(k)) for k in range(len(context.inputs)))
@@ -123,11 +132,14 @@ class RegionTask(Task):
         if (targets := context.run.targets) and self in targets:
             arrays = [*arrays, targets[self] + (None,) * bool(self.work.exports)]
         if context.run.blocking:
-            return self.region.run_sync(tuple(arrays))
-        return await self.region.run(tuple(arrays))
+            return self.region.run_sync(tuple(arrays), context.run.budget.held)
+        return await self.region.run(tuple(arrays), held=context.run.budget.held)
 
     def memory(self) -> tuple[int, int]:
         return sum(data.nbytes for data in self.work.program.constants.values()), self.region.idle_bytes
+
+    def abort(self) -> None:
+        self.region.abort()
 
     def close(self) -> None:
         self.region.close()

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
+from executors.budget import Blame
 from executors.protocol import Binding, Linker, Piece, Planner, Subgraph, Task, TaskContext, Work
+from graph.allowance import ARRAY_OBJECT
 from graph.dims import Symbol, evaluate
 from graph.errors import NodeError
 from graph.ir import Node, Origin
@@ -90,6 +92,7 @@ class _LoopTask(Task):
         limit, go, *operands = context.inputs
         carried, captures = operands[:count], operands[count:]
         columns: list[list[Array]] = [[] for _ in results.types[count:]]
+        scanned, blame = 0, Blame(self.loop.origin)
         for turn in range(int(limit)):
             try:
                 if not self._holds(go):
@@ -100,6 +103,9 @@ class _LoopTask(Task):
                 carried = outputs[:count]
                 for column, row in zip(columns, outputs[count:], strict=True):
                     self._append(column, row)
+                    scanned += row.nbytes + ARRAY_OBJECT
+                    with blame:  # stacking the rows will take as much again
+                        context.run.budget.admit(scanned)
             except NodeError as error:
                 _name_iteration(error, turn)
                 raise
@@ -107,7 +113,8 @@ class _LoopTask(Task):
                 await context.run.pause()
         for column, type_ in zip(columns, results.types[count:], strict=True):
             if column:
-                carried.append(await context.run.compute(partial(np.stack, column), column))
+                with blame:
+                    carried.append(await context.run.compute(partial(np.stack, column), column))
             else:
                 carried.append(self._empty(type_, context.sizes))
         results.apply(carried, context.sizes)

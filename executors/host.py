@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
 
-from attrs import frozen
+from attrs import define, field, frozen
 
+from executors.budget import Budget
 from executors.deferred import reads_unknown
 from executors.protocol import Binding, Linker, Piece, Planner, Task, TaskContext, Work, is_tiny
 from graph import dims
@@ -17,8 +18,9 @@ from graph.errors import NodeError
 from graph.ir import Graph, Node, Origin
 from graph.lower import interpret
 from graph.registry import KERNEL_ERRORS, Primitive
-from graph.tracer import FORCE_INFERENCE, run_kernel
-from graph.types import TensorType
+from graph.tracer import FORCE_INFERENCE, Tracer, run_kernel
+from graph.types import TensorType, Type
+from graph.var import Var
 
 
 class HostExecutor:
@@ -34,10 +36,17 @@ class HostExecutor:
         if kept_whole or not isinstance(node.callee, Primitive):
             distinct = list(dict.fromkeys(value for value in piece.inputs if value is not None))
             return Expansion(piece.close(), tuple(map(piece.inputs.index, distinct)))
-        sizes = (dims.product(v.type.shape) for v in node.outputs if isinstance(v.type, TensorType))
-        written = sum(size for size in sizes if dims.symbols_in(size).isdisjoint(node.binds))
+        tensors = (value.type for value in node.outputs if isinstance(value.type, TensorType))
+        sized = [type_ for type_ in tensors if dims.symbols_in(type_.shape).isdisjoint(node.binds)]
+        written = sum(dims.product(type_.shape) for type_ in sized)
         symbolic = tuple(key for key, value in node.attributes.items() if dims.symbols_in(value))
-        return Kernel(node.callee, node.attributes, symbolic, written, Binding.of(node), node.origin)
+        return Kernel(
+            node.callee, node.attributes, symbolic, written, _bytes(sized), Binding.of(node), node.origin
+        )
+
+
+def _bytes(types: Iterable[Type]) -> Dim:
+    return sum(dims.product(t.shape) * t.dtype.itemsize for t in types if isinstance(t, TensorType))
 
 
 @frozen(eq=False)
@@ -47,7 +56,8 @@ class Kernel(Work, Task):
     op: Primitive
     attributes: dict[str, Any]
     symbolic: tuple[str, ...]  # the attributes that hold dimensions
-    written: Dim
+    written: Dim  # elements, of the results whose sizes are known beforehand
+    nbytes: Dim
     results: Binding
     origin: Origin
 
@@ -63,11 +73,15 @@ class Kernel(Work, Task):
         }
         if self.op.effect:
             attributes["key"] = context.random_key()
+        budget, size = context.run.budget, dims.evaluate(self.nbytes, context.sizes)
         try:
+            budget.admit(size)
             if context.run.blocking or not self.waits(context):
-                outputs = run_kernel(self.op, context.inputs, attributes)
+                outputs = budget.enforce(run_kernel, self.op, context.inputs, attributes)
             else:
-                outputs = await context.run.offload(partial(run_kernel, self.op, context.inputs, attributes))
+                with budget.claim(size):  # other nodes may start meanwhile
+                    work = partial(budget.enforce, run_kernel, self.op, context.inputs, attributes)
+                    outputs = await context.run.offload(work)
         except KERNEL_ERRORS as error:
             raise NodeError(f"{self.origin}: {error}") from error
         self.results.apply(outputs, context.sizes)
@@ -87,4 +101,24 @@ class Expansion(Work, Task):
     async def run(self, context: TaskContext) -> Sequence[Any]:
         arguments = [context.inputs[index] for index in self.operands]
         keys = map(context.random_key, count())
-        return await context.run.offload(partial(interpret, self.graph, arguments, keys.__next__))
+        budget = context.run.budget
+        work = partial(interpret, self.graph, arguments, keys.__next__, partial(_Budgeted, budget=budget))
+        return await context.run.offload(partial(budget.enforce, work))
+
+
+@define(eq=False)
+class _Budgeted(Tracer):
+    """An interpreter that keeps to a run's memory."""
+
+    budget: Budget = field(kw_only=True)
+
+    def _folds(
+        self, op: Primitive, operands: list[Any], attributes: dict[str, Any], types: Sequence[Type]
+    ) -> bool:
+        self.budget.admit(sum(size for t in types if isinstance(size := _bytes([t]), int)))
+        return super()._folds(op, operands, attributes, types)
+
+    def _primitive(self, op: Primitive, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Var]:
+        results = super()._primitive(op, operands, attributes)
+        self.budget.watch(var.known for var in results)
+        return results

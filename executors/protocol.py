@@ -15,9 +15,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
-from attrs import define, evolve, frozen
+from attrs import Factory, define, evolve, frozen
 
 from executors import threads
+from executors.budget import Budget
 from graph.dims import Dim, Symbol
 from graph.ir import Check, Graph, Node, Parameter, Result, Value
 from graph.types import Type, bind, type_of
@@ -34,6 +35,7 @@ TIME_SLICE = 250e-6
 TINY_ELEMENTS = 1 << 14
 # What handling an array costs, in elements, however small it is.
 ARRAY_OVERHEAD = 64
+ABORTED = "the network was closed during the run"
 
 
 def is_tiny(values: Iterable[Any], elements: int = 0) -> bool:
@@ -120,6 +122,7 @@ class Run:
     session: Session | None = None  # only for a model with collectives
     # For each output of a task, None or an array that the task may write it in.
     targets: dict[Task, tuple[Any, ...]] | None = None
+    budget: Budget = Factory(Budget)  # whose limit the scheduler sets
 
     @property
     def overdue(self) -> bool:
@@ -225,6 +228,9 @@ class Task:
         """The bytes of its own weights, and of the scratch memory that it keeps between runs."""
         return 0, 0
 
+    def abort(self) -> None:
+        """Stops the blocking runs that are inside it, if it can. Any thread may call this."""
+
     def close(self) -> None:
         """Frees what linking and running have gathered."""
 
@@ -288,6 +294,9 @@ class Linker(Protocol):
 
     @property
     def threads(self) -> int | None: ...
+
+    @property
+    def max_run_bytes(self) -> int: ...
 
     @property
     def resources(self) -> Resources | None: ...

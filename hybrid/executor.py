@@ -27,12 +27,12 @@ from graph.errors import GuardFailure, NodeError, OptionError, SizeMismatchError
 from graph.types import UINT64, type_of
 from hybrid.builder import HybridModelBuilder
 from hybrid.embedding import Embedding
-from hybrid.flights import Flights
+from hybrid.flights import Flight, Flights
+from hybrid.handover import hand_over
 from hybrid.inputs import conversion_cost, convert_request, fits, symbolic_types
 from hybrid.log import logger
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
-from hybrid.partition import NATIVE
 from hybrid.scheduler import PlanLinker, Scheduler, complete
 from hybrid.targets import Targets
 from hybrid.variables import Variables
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 # Each set of overridden defaults has plans of its own, so their number needs a bound.
 MAX_VARIANTS = 16
+RUN_OPTIONS = frozenset(("threads", "seed", "enable_single_stream", "max_run_bytes"))
 
 _entropy = random.Random()
 os.register_at_fork(after_in_child=_entropy.seed)
@@ -65,25 +66,16 @@ def picker(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
     return lambda feeds: ()
 
 
-def _owned(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_owned(item) for item in value]
-    if isinstance(value, dict):  # an item of ZipMap's result
-        return dict(value)
-    return value if value is None else np.array(value, order="C")
-
-
 class HybridModelExecutor:
     """Serves any number of runs at once, from any threads and event loops.
 
-    It takes `threads`, `seed` and `enable_single_stream`, which otherwise are as the model was built,
-    and the settings of `Embedding`.
+    It takes the `RUN_OPTIONS`, which otherwise are as the model was built, and the settings of `Embedding`.
     """
 
     def __init__(self, model: HybridModel, **options: Any) -> None:
         embedding, options = Embedding.split(options)
         given = Options.parse(options)
-        if extra := options.keys() - {"threads", "seed", "enable_single_stream"}:
+        if extra := options.keys() - RUN_OPTIONS:
             raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
         self.model = model
         self._options = evolve(model.options, **{name: getattr(given, name) for name in options})
@@ -98,7 +90,9 @@ class HybridModelExecutor:
         self._inputs = dict(model.inputs)
         self._runs = count()
         self._team = _team(self._options) if model.communicates else None
-        self._flights = Flights("the network", partial(_free, self._linker, self._team))
+        self._flights = Flights(
+            "the network", partial(_free, self._linker, self._team), self._linker.ledger.abort
+        )
         self._draws = model.draws
         self._needs_loop = any(is_async(call.function) for _, call in self._options.ops)
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
@@ -133,21 +127,26 @@ class HybridModelExecutor:
                     skip = 1
                 except (LookupError, TypeError, SizeMismatchError):
                     pass  # the checked path explains it
-            return self._block(partial(self._run_checked, feeds, key=key, tries=slice(skip, None), out=out))
+            checked = partial(self._run_checked, feeds, key=key, tries=slice(skip, None), out=out)
+            return self._block(checked, flight)
         except BaseException:
             flight.failed = True
             raise
         finally:
             self._flights.leave(flight)
 
-    def _block(self, work: Callable[[Run], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
+    def _block(
+        self, work: Callable[[Run], Coroutine[Any, Any, dict[str, Any]]], flight: Flight
+    ) -> dict[str, Any]:
         if self._team is not None:
             work = partial(self._team.span, work=work)
         if not self._needs_loop:
             return complete(work(Run(blocking=True)))
         for turns in (self._variables.turns, *(self._passage.queues if self._passage else ())):
             turns.require_unblocked()
-        outputs: dict[str, Any] = threads.wait_for(lambda: work(Run(blocking=False)))
+        outputs: dict[str, Any] = threads.wait_for(
+            partial(self._flights.fly, work, Run(blocking=False), flight)
+        )
         return outputs
 
     async def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -324,20 +323,3 @@ def enter(entry: Binding, arguments: Sequence[Any], request: Mapping[str, Any]) 
         given = ", ".join(f"{name!r} is {type_of(data)}" for name, data in request.items())
         raise SizeMismatchError(f"{error}; input {given}") from None
     return sizes
-
-
-async def hand_over(scheduler: Scheduler, results: list[Any], run: Run) -> list[Any]:
-    """The results of a plan, as arrays that belong to the caller."""
-    if scheduler.plan.is_one_region:
-        return results
-    return await run.compute(partial(_unshared, scheduler, results), results)
-
-
-def _unshared(scheduler: Scheduler, results: Sequence[Any]) -> list[Any]:
-    """Copies each result that may share memory with an input, a constant or another result."""
-    fresh = {slot for task in scheduler.plan.tasks if task.executor == NATIVE for slot in task.outputs}
-    owned = []
-    for slot, value in zip(scheduler.plan.results, results, strict=True):
-        owned.append(value if slot in fresh else _owned(value))
-        fresh.discard(slot)
-    return owned

@@ -33,8 +33,15 @@ class Flight:
 
 
 class Flights:
-    def __init__(self, owner: str, drained: Callable[[], object] = lambda: None) -> None:
-        self.owner = owner
+    """`abort` is to stop the runs that have no task to cancel."""
+
+    def __init__(
+        self,
+        owner: str,
+        drained: Callable[[], object] = lambda: None,
+        abort: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.owner, self._abort_blocking = owner, abort
         self.active: set[Flight] = set()
         self.runs = self.failures = 0
         self.seconds: deque[float] = deque(maxlen=RECENT_RUNS)
@@ -72,10 +79,10 @@ class Flights:
         return flight
 
     @contextmanager
-    def blocking(self) -> Iterator[None]:
+    def blocking(self) -> Iterator[Flight]:
         flight = self.reserve()
         try:
-            yield
+            yield flight
             flight.failed = False
         finally:
             self.leave(flight)
@@ -119,11 +126,12 @@ class Flights:
             await asyncio.wrap_future(self._drained)
         except asyncio.CancelledError:
             self._aborting = True
+            self._abort_blocking()
             await outlast([asyncio.create_task(self._abort())])
             raise
 
     async def _abort(self) -> None:
-        """Stops every run but those of `run_sync`, which have no task to cancel."""
+        """Cancels the runs that have a task, and waits for them."""
 
         def cancel(flight: Flight) -> None:
             if flight.task is not None and not flight.aborted:

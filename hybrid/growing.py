@@ -6,6 +6,7 @@ cannot take goes the ordinary way, and the next one moves its results into new s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,12 +14,14 @@ from typing import Any
 import numpy as np
 from attrs import define
 
+from executors.budget import Blame, Budget
 from executors.protocol import Run
 from graph import dims
 from graph.errors import GuardFailure
 from graph.growth import Growth
 from graph.types import Array, TensorType
-from hybrid.executor import HybridModelExecutor, enter, hand_over
+from hybrid.executor import HybridModelExecutor, enter
+from hybrid.handover import hand_over
 from hybrid.model import HybridModel, Variant
 from hybrid.scheduler import Scheduler
 
@@ -77,7 +80,10 @@ class Grower:
         lengths = {length: dims.evaluate(length, sizes) for length in {g.length for g in model.growths}}
         if not all(_has_room(stores.get(g.input), request[g.input], g, lengths) for g in model.growths):
             caches = [request[growth.input] for growth in model.growths]
-            stores.update(await run.compute(partial(_new_stores, model.growths, caches, lengths), caches))
+            budget = Budget(scheduler.max_run_bytes)
+            stores.update(
+                await run.compute(partial(_new_stores, model.growths, caches, lengths, budget), caches)
+            )
         for growth in model.growths:
             sizes[growth.capacity] = stores[growth.input].shape[growth.axis]
         arguments = [stores.get(name, value) for name, value in request.items()]
@@ -97,12 +103,15 @@ def _has_room(store: Array | None, cache: Array, growth: Growth, lengths: Mappin
 
 
 def _new_stores(
-    growths: Sequence[Growth], caches: Sequence[Array], lengths: Mapping[Any, int]
+    growths: Sequence[Growth], caches: Sequence[Array], lengths: Mapping[Any, int], budget: Budget
 ) -> dict[str, Array]:
     stores = {}
     for growth, cache in zip(growths, caches, strict=True):
         shape = list(cache.shape)
         shape[growth.axis] = max(2 * lengths[growth.length], MIN_CAPACITY)
-        stores[growth.input] = store = np.empty(shape, cache.dtype)
+        with Blame(f"the cache {growth.input!r}"):
+            budget.admit(math.prod(shape) * cache.itemsize)
+            stores[growth.input] = store = np.zeros(shape, cache.dtype)  # a view's `base` shows it all
+        budget.watch([store])
         _start_of(store, growth.axis, cache.shape[growth.axis])[...] = cache
     return stores

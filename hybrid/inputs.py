@@ -246,9 +246,18 @@ def _array(value: Any, dtype: DType | None, label: str) -> Array:
         array = as_array(value)
     except UNREADABLE as error:
         raise InputError(f"{label} cannot be read as an array: {error}") from error
-    if dtype is not None and array.dtype != dtype:
+    try:
         # Python's numbers have no dtype of their own to defend.
-        converted = _cast(array, dtype, weak=isinstance(value, int | float | list | tuple))
+        return _dense(array, dtype, label, weak=isinstance(value, int | float | list | tuple))
+    except MemoryError:
+        raise InputError(
+            f"there is not enough memory to copy {label}, of shape {list(array.shape)}"
+        ) from None
+
+
+def _dense(array: Array, dtype: DType | None, label: str, *, weak: bool) -> Array:
+    if dtype is not None and array.dtype != dtype:
+        converted = _cast(array, dtype, weak=weak)
         if converted is None:
             raise InputError(
                 f"{label} has dtype {array.dtype.name}, which does not convert to {dtype.name} without loss"

@@ -16,9 +16,10 @@ from weakref import WeakSet
 
 from attrs import Factory, define, evolve, frozen
 
-from executors.protocol import Run, TaskContext, outlast
+from executors.budget import Budget, default_limit
+from executors.protocol import ABORTED, Run, TaskContext, outlast
 from graph.dims import Symbol
-from graph.errors import GuardFailure, OptionError
+from graph.errors import ClosedError, GuardFailure, OptionError
 from graph.ir import Graph
 from graph.lower import lower
 from graph.types import Type
@@ -47,10 +48,11 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 class Progress:
     """How far one run of a plan has come. `ready` is a heap of places in `Scheduler.order`."""
 
-    __slots__ = ("awaited", "readers", "ready", "scheduler", "values")
+    __slots__ = ("awaited", "budget", "readers", "ready", "scheduler", "values")
 
-    def __init__(self, scheduler: Scheduler, arguments: Sequence[Any]) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, arguments: Sequence[Any], budget: Budget) -> None:
+        self.scheduler, self.budget = scheduler, budget
+        budget.limit = scheduler.max_run_bytes
         self.values = [*arguments, *scheduler.plan.slots[len(arguments) :]]
         self.readers = scheduler.readers.copy()
         self.awaited = scheduler.awaited.copy()
@@ -68,6 +70,7 @@ class Progress:
         return index, inputs
 
     def finish(self, index: int, outputs: Sequence[Any]) -> None:
+        self.budget.watch(outputs)
         for slot, value in zip(self.scheduler.plan.tasks[index].outputs, outputs, strict=False):
             if self.readers[slot]:
                 self.values[slot] = value
@@ -124,6 +127,7 @@ class Scheduler:
         self.places = {index: place for place, index in enumerate(self.order)}
         self.first = [place for place, index in enumerate(self.order) if not self.awaited[index]]
         self.is_serial = linker.options.enable_single_stream
+        self.max_run_bytes, self.is_aborted = linker.max_run_bytes, False
         linker.ledger.add(self)
 
     async def call(self, arguments: Sequence[Any], caller: TaskContext, turn: int = 0) -> list[Any]:
@@ -135,10 +139,10 @@ class Scheduler:
         self, arguments: Sequence[Any], sizes: dict[Symbol, int], run: Run, place: tuple[int, ...] = ()
     ) -> list[Any]:
         """The plan's entry must have been applied to `sizes`."""
-        progress = Progress(self, arguments)
+        progress = Progress(self, arguments, run.budget)
         flying: _InFlight | None = None
         try:
-            while progress.ready or (flying and flying.indices):
+            while not self.is_aborted and (progress.ready or (flying and flying.indices)):
                 if flying and not (progress.ready and flying.finished.empty()):
                     progress.finish(*await flying.next())
                     continue
@@ -159,7 +163,14 @@ class Scheduler:
         finally:
             if flying and flying.indices:
                 await flying.stop()
+        if self.is_aborted:
+            raise ClosedError(ABORTED)
         return [progress.values[slot] for slot in self.plan.results]
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        for task in self.tasks:
+            task.abort()
 
     def close(self) -> None:
         for task in self.tasks:
@@ -180,12 +191,21 @@ class Ledger:
     """What one executor has linked."""
 
     compiles: int = 1
+    _is_aborted: bool = False
     _schedulers: WeakSet[Scheduler] = Factory(WeakSet)
     _lock: threading.Lock = Factory(threading.Lock)
 
     def add(self, scheduler: Scheduler) -> None:
         with self._lock:
             self._schedulers.add(scheduler)
+        if self._is_aborted:
+            scheduler.abort()
+
+    def abort(self) -> None:
+        """Stops every run, also those that wait for a plan."""
+        self._is_aborted = True
+        for scheduler in self.linked():
+            scheduler.abort()
 
     def linked(self) -> list[Scheduler]:
         with self._lock:
@@ -203,6 +223,10 @@ class PlanLinker:
     @property
     def threads(self) -> int | None:
         return self.options.threads
+
+    @property
+    def max_run_bytes(self) -> int:
+        return self.options.max_run_bytes or default_limit()
 
     def link(self, plan: Plan) -> Scheduler:
         return Scheduler(plan, self)

@@ -142,9 +142,9 @@ class NetworkStream(Stream):
             request = self._carry.request(feeds, self._state)
             if self._grower is None:
                 return self._commit(network.run_sync(request))
-            with network._flights.blocking():
+            with network._flights.blocking() as flight:
                 return self._commit(
-                    network._block(partial(self._grower.step, network, self._stores, request))
+                    network._block(partial(self._grower.step, network, self._stores, request), flight)
                 )
         finally:
             turns.leave(turn)

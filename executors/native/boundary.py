@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from attrs import define
 
+from executors.budget import OUT_OF_MEMORY
 from executors.native.driver import Driver, estimate, stop_on_failure
 from executors.native.kernels.arithmetic import KINDS
 from executors.native.kernels.selection import KEY_STATE
-from executors.native.kernels.step import OUT_OF_MEMORY, Code, Step
+from executors.native.kernels.step import Code, Step
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import I32, I64, PTR, Reg
 from executors.native.lowering.context import shape_of
@@ -130,10 +131,10 @@ class Boundary:
         for axis, dim in enumerate(shape):
             sizes[axis] = code.dim(dim)
         word, dtype = code.word(("output", position)), f.load(code.word(buffer.dtype), PTR)
-        array = Words(output_array(f, code.frame, word, dtype, len(shape), sizes, size))
+        site = f.load(f.args[1], I32).to(I64)
+        array = Words(output_array(f, code.frame, word, dtype, len(shape), sizes, size, site))
         f.store(word, array.address)
         with f.when(array.address.eq(0), rare=True):
-            fail(f, code.frame, f.load(f.args[1], I32).to(I64), size, 0)
             f.ret()
         if buffer.external:
             f.store(code.word(buffer), array[ArrayObject.DATA])

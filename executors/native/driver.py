@@ -11,7 +11,7 @@ from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import I64, PTR, Reg
 from executors.native.lowering.memory import MemoryPlan
 from executors.native.runtime.context import tick
-from executors.native.runtime.layout import Frame
+from executors.native.runtime.layout import Frame, Slot
 from executors.native.runtime.words import Words
 from executors.native.runtime.workers import launch
 from executors.native.scalars import THREAD
@@ -137,5 +137,5 @@ class Driver:
                 code.reserve(statement.buffer, statement.shape, keep=statement.keep)
             case Move():
                 for source, target in ((code.block(a), code.block(b)) for a, b in statement.pairs):
-                    for word in (0, 1):
+                    for word in range(Slot.END):
                         source[word], target[word] = target[word], source[word]

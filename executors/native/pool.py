@@ -27,6 +27,7 @@ from executors.native.runtime.layout import (
     Spares,
     State,
 )
+from executors.native.sweeper import Sweeper
 from graph.errors import HybridError
 
 _NEW_FROM_DESCR = 94  # its place in NumPy's C API table
@@ -86,7 +87,7 @@ class Runtime:
         _check_object_layout()
         self._library = link([code], exports)
         self.addresses: dict[str, int] = {name: self._library[name] for name in exports}
-        self.clear_shelf = self.function("clear_shelf")
+        self.clear_shelf, self.sweep_shelf = self.function("clear_shelf"), self.function("sweep_shelf")
         self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
         self._name = ctypes.create_string_buffer(b"region")
         self._methods = {
@@ -95,7 +96,8 @@ class Runtime:
             )
             for name in ("call", "begin", "collect", "cancel")
         }
-        self._spares, self.main_thread = words(Spares.END), threading.main_thread().ident
+        self.sweeper = Sweeper(words(Spares.END), self.addresses)
+        self.main_thread = threading.main_thread().ident
         self.workers = Workers(self, cores())
         self.pool = self.workers.pool
         os.register_at_fork(after_in_child=self._after_fork)
@@ -109,9 +111,6 @@ class Runtime:
     def function(self, name: str) -> Callable[[int], None]:
         """A routine that takes one address, and is called without the GIL."""
         return ctypes.CFUNCTYPE(None, _ADDRESS)(self.addresses[f"hybrid_{name}"])
-
-    def clear_spares(self) -> None:
-        ctypes.PYFUNCTYPE(None, _ADDRESS)(self.addresses["hybrid_clear_spares"])(self._spares.ctypes.data)
 
     def bind(self, entry: str, frame: int) -> Callable[[Any], Any]:
         """One of the functions of `runtime.entry`, as a builtin for the frame at this address."""
@@ -142,7 +141,7 @@ class Workers:
         pool[Pool.WORKERS], pool[Pool.ARRAY_TYPE] = count, id(np.ndarray)
         pool[Pool.MAIN_THREAD], pool[Pool.SPARES] = (
             self._runtime.main_thread,
-            self._runtime._spares.ctypes.data,
+            self._runtime.sweeper.spares.ctypes.data,
         )
         pool[Pool.SEATS], pool[Pool.BOARDS] = seats.ctypes.data, boards.ctypes.data
         for index, seat in enumerate(seats):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from attrs import frozen
 
+from executors.budget import OUT_OF_MEMORY, OVER_LIMIT
 from graph.dims import Dim, Symbol
 from graph.errors import NodeError, SizeMismatchError
 from graph.ir import Check, Origin
@@ -30,7 +31,8 @@ class Site:
 
     def error(self, sizes: Mapping[Symbol, int], details: tuple[int, int]) -> Exception:
         if isinstance(self.problem, str):
-            problem = self.problem.format(*details)
+            is_over_limit = self.problem == OUT_OF_MEMORY and details[1]
+            problem = (OVER_LIMIT if is_over_limit else self.problem).format(*details)
         elif self.problem.guard:
             return self.problem.error(sizes)
         else:
@@ -70,10 +72,15 @@ class Program:
     def kernels(self) -> tuple[str, ...]:
         return tuple(f"{site.kernel} for {site.origin}" for site in self.sites if site.kernel)
 
-    def link(self, threads: int, resources: Resources | None = None) -> Region:
+    @property
+    def origin(self) -> Origin:
+        """Of its first kernel."""
+        return next((site for site in self.sites if site.kernel), self.sites[0]).origin
+
+    def link(self, threads: int, resources: Resources | None = None, max_bytes: int | None = None) -> Region:
         from executors.native.region import Region
 
-        return Region(self, threads, resources)
+        return Region(self, threads, resources, max_bytes)
 
 
 @frozen

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import weakref
 from collections import deque
 from contextlib import suppress
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
+from executors.budget import MOST, default_limit
 from executors.native.completion import Mailbox, mailbox
 from executors.native.llvm.jit import link
 from executors.native.pool import runtime, words
 from executors.native.program import Program, Site
 from executors.native.resources import Resources, Store
-from executors.native.runtime.layout import TINY, Frame, Mode, Shelf
+from executors.native.runtime.layout import TINY, Frame, Mode
+from executors.protocol import ABORTED
 from graph.dims import Symbol
+from graph.errors import ClosedError
 from graph.types import Array
 
 MAX_IDLE_FRAMES = 256
@@ -28,7 +30,7 @@ CROWDED, POSTING_CYCLES = 8, 15_000
 class _Context:
     """A frame, with the entry functions that are bound to it."""
 
-    __slots__ = ("address", "begin", "call", "cancel", "collect", "words")
+    __slots__ = ("__weakref__", "address", "begin", "call", "cancel", "collect", "words")
 
     def __init__(self, template: Array, bind: Any) -> None:
         frame = words(template.size)
@@ -39,9 +41,14 @@ class _Context:
 
 
 class Region:
-    """Both ways to run give the outputs, or None if the arrays are not exactly what the program takes."""
+    """Both ways to run give the outputs, or None if the arrays are not exactly what the program takes.
 
-    def __init__(self, program: Program, threads: int, resources: Resources | None = None) -> None:
+    `held` is the memory that a run has from its other tasks, which counts toward `max_bytes`.
+    """
+
+    def __init__(
+        self, program: Program, threads: int, resources: Resources | None = None, max_bytes: int | None = None
+    ) -> None:
         self.program, self._resources = program, resources or Resources()
         self._runtime = runtime(*program.runtime)
         entries = {Frame.PREPARE: "prepare", Frame.BODY: "body", Frame.FINISH: "finish"}
@@ -56,6 +63,7 @@ class Region:
             crew.workers(self._runtime) if crew else self._runtime.workers,
         )
         self._idle: deque[_Context] = deque(maxlen=MAX_IDLE_FRAMES)
+        self._contexts: set[ref[_Context]] = set()
         frame = self._template = np.zeros(program.words, np.int64)
         for entry, name in entries.items():
             frame[entry] = self._library[name]
@@ -66,7 +74,7 @@ class Region:
         frame[Frame.THREADS], frame[Frame.POOL] = min(threads, workers.count), workers.pool.ctypes.data
         frame[Frame.SHELF], frame[Frame.BLOCKS] = self._shelf.ctypes.data, program.blocks
         frame[Frame.LATE_OUTPUTS] = program.late_outputs
-        _regions.add(self)
+        frame[Frame.MAX_BYTES] = min(max_bytes or default_limit(), MOST)
 
     @property
     def idle_bytes(self) -> int:
@@ -76,25 +84,38 @@ class Region:
     def close(self) -> None:
         """Frees the scratch memory that no run is using."""
         self._store.clear()
-        self._runtime.clear_spares()
+        self._runtime.sweeper.clear_spares()
+
+    def abort(self) -> None:
+        """Makes every run stop and raise ClosedError, now and from now on."""
+        self._template[Frame.ABORTED] = 1
+        for reference in self._contexts.copy():
+            if (context := reference()) is not None:
+                context.words[Frame.ABORTED] = context.words[Frame.CANCEL] = 1
 
     def _context(self) -> _Context:
-        return _Context(self._template, self._runtime.bind)
+        context = _Context(self._template, self._runtime.bind)
+        self._contexts.add(ref(context, self._contexts.discard))
+        if self._template[Frame.ABORTED]:  # perhaps since it was copied
+            context.words[Frame.ABORTED] = 1
+        return context
 
     def _sizes(self, context: _Context) -> dict[Symbol, int]:
         return {symbol: context.words[word] for word, symbol in self.program.symbols.items()}
 
     def _error(self, context: _Context, status: int) -> BaseException:
         if status < 0:
-            return asyncio.CancelledError()
+            return ClosedError(ABORTED) if context.words[Frame.ABORTED] else asyncio.CancelledError()
         details = context.words[Frame.DETAIL], context.words[Frame.DETAIL + 1]
         return self.program.sites[status - 1].error(self._sizes(context), details)
 
-    def run_sync(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
+    def run_sync(self, arrays: tuple[Any, ...], held: int = 0) -> tuple[Array, ...] | None:
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._context()
+        if held:
+            context.words[Frame.ELSEWHERE] = held
         result: tuple[Array, ...] | int | None = context.call(arrays)
         if type(result) is int:
             raise self._error(context, result)
@@ -102,7 +123,7 @@ class Region:
         return result  # type: ignore[return-value]
 
     async def run(
-        self, arrays: tuple[Any, ...], yields: bool = False, crowd: int = 1
+        self, arrays: tuple[Any, ...], yields: bool = False, crowd: int = 1, held: int = 0
     ) -> tuple[Array, ...] | None:
         """With `yields`, the loop turns once even if the work is done in place.
 
@@ -114,6 +135,8 @@ class Region:
             context = self._idle.pop()
         except IndexError:
             context = self._context()
+        if held:
+            context.words[Frame.ELSEWHERE] = held
         context.words[Frame.PIPE] = box.writer
         context.words[Frame.IN_PLACE] = TINY if crowd < CROWDED else POSTING_CYCLES
         try:
@@ -163,18 +186,6 @@ class Region:
         sizes = self._sizes(context)
         self._idle.append(context)
         return result, counts[1:], sizes
-
-
-_regions: weakref.WeakSet[Region] = weakref.WeakSet()
-
-
-def _unlock_shelves() -> None:
-    """The thread that held a lock does not exist in a forked child."""
-    for region in _regions:
-        region._shelf[Shelf.LOCK] = 0
-
-
-os.register_at_fork(after_in_child=_unlock_shelves)
 
 
 async def _stop(loop: asyncio.AbstractEventLoop, box: Mailbox, context: _Context) -> None:

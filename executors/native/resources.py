@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from attrs import frozen
 
+from executors.budget import default_limit
 from executors.native.pool import Runtime, Workers, words
-from executors.native.runtime.layout import Shelf
+from executors.native.runtime.layout import MAX_IDLE_BYTES, Shelf
 from graph.types import Array
 
 _ALLOCATE = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_int64, ctypes.c_int64)
@@ -33,24 +34,37 @@ class Store:
     def __init__(self, memory: Memory | None = None) -> None:
         self.shelf = words(Shelf.END)
         self._callbacks: tuple[Any, ...] = ()
-        self._clear: Callable[[], None] | None = None
+        self._runtime: Runtime | None = None
+        self._lock = threading.RLock()  # a sweep has workspaces in hand, which clearing must not miss
+        self.shelf[Shelf.MAX_BYTES] = min(MAX_IDLE_BYTES, default_limit())
         if memory is not None:
             self._callbacks = _ALLOCATE(partial(_allocate, memory)), _FREE(partial(_free, memory))
             addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self._callbacks]
             self.shelf[[Shelf.ALLOCATE, Shelf.FREE]] = addresses
 
     def attach(self, runtime: Runtime) -> None:
-        if self._clear is None:
-            self._clear = partial(_clear, runtime, self.shelf, self._callbacks)
-            weakref.finalize(self, self._clear).atexit = False
+        if self._runtime is None:
+            self._runtime = runtime
+            runtime.sweeper.add(self)
+            weakref.finalize(self, _clear, runtime, self.shelf, self._callbacks).atexit = False
 
     @property
     def idle_bytes(self) -> int:
         return int(self.shelf[Shelf.HELD])
 
     def clear(self) -> None:
-        if self._clear is not None:
-            self._clear()
+        with self._lock:
+            if self._runtime is not None:
+                self._runtime.clear_shelf(self.shelf.ctypes.data)
+
+    def sweep(self) -> None:
+        with self._lock:
+            if self._runtime is not None:
+                self._runtime.sweep_shelf(self.shelf.ctypes.data)
+
+    def after_fork(self) -> None:
+        """The thread that held a lock does not exist in the child."""
+        self.shelf[Shelf.LOCK], self._lock = 0, threading.RLock()
 
 
 def _allocate(memory: Memory, place: Any, size: int, alignment: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
+from graph.allowance import admit
 from graph.ops.common import check_choice, check_rank, in_float32
 from graph.registry import composite, primitive
 from graph.tracer import Tracer
@@ -122,6 +123,7 @@ def align_boxes(
         rows, row_weights = _neighbours(box[1], lengths[1], bins[0], samples, x.shape[2])
         columns, column_weights = _neighbours(box[0], lengths[0], bins[1], samples, x.shape[3])
         if rows.size and columns.size:
+            admit(rows.size * columns.size * (2 * x.shape[1] + 1) * x.itemsize)
             weights = row_weights[:, None, :, None] * column_weights[:, None]
             terms = _image(x, index)[:, rows[:, None, :, None], columns[:, None]] * weights
             # ONNX's "max" is over the weighted corners, of which each sample has four.

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graph.allowance import ARRAY_OBJECT, admit
 from graph.dtypes import dtype_of
 from graph.errors import ShapeError
 from graph.ir import Constant, Graph
@@ -91,6 +92,7 @@ def count_items(items: list[Array]) -> Array:
 
 @primitive("join_items", lambda b, sequence, *, axis, new_axis: _item_type(b, sequence, new_axis))
 def join_items(items: list[Array], *, axis: int, new_axis: bool) -> Array:
+    admit(sum(item.nbytes for item in items))
     return np.stack(items, axis) if new_axis else np.concatenate(items, axis)
 
 
@@ -100,8 +102,10 @@ def split_type(b: Tracer, x: Var, split: Var, *, axis: int, keep: bool) -> Seque
 
 def _part_sizes(split: Array, size: int) -> list[int]:
     if not split.ndim and split > 0:
+        admit(size // int(split) * ARRAY_OBJECT)
         return [min(int(split), size - start) for start in range(0, size, int(split))]
-    if not split.ndim or split.sum() != size or (split < 0).any():
+    admit(split.size * ARRAY_OBJECT)
+    if not split.ndim or split.sum(dtype=object) != size or (split < 0).any():
         raise ValueError(f"cannot split an axis of size {size} by {split.tolist()}")
     return [int(part) for part in split]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
+from graph.allowance import admit
 from graph.errors import ModelError, ShapeError
 from graph.registry import composite, primitive
 from graph.tracer import Tracer
@@ -47,6 +48,7 @@ def string_concat(b: Tracer, x: Var, y: Var) -> Var:
 
 @primitive("concatenate_strings", lambda b, x, y: TensorType(STRING, b.broadcast_shapes(x.shape, y.shape)))
 def concatenate_strings(x: Array, y: Array) -> Array:
+    admit(sum(sum(map(len, side.flat)) for side in np.broadcast_arrays(x, y)))
     return np.asarray(x + y, STRING)
 
 

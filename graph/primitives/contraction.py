@@ -1,11 +1,13 @@
 """Matrix products, and windows that slide over the axes after batch and channel."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from graph import dims
+from graph.allowance import admit
 from graph.dims import Shape
 from graph.errors import ShapeError
 from graph.primitives.elementwise import shared_dtype
@@ -82,6 +84,7 @@ def _taps(
     x: Array, fill: float, window: Ints, *, strides: Ints, dilations: Ints, before: Ints, after: Ints
 ) -> Iterator[tuple[Ints, Array]]:
     """Each position in the window, with what it sees at every output position."""
+    admit(math.prod((*x.shape[:2], *map(sum, zip(x.shape[2:], before, after, strict=True)))) * x.itemsize)
     padded = np.pad(
         x, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=np.array(fill, x.dtype)
     )

@@ -151,7 +151,7 @@ class _MeasuredRegion:
     inner: Region
     clock: _Clock
 
-    def run_sync(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
+    def run_sync(self, arrays: tuple[Any, ...], held: int) -> tuple[Array, ...] | None:
         outputs, counts, sizes = self.inner.measure(arrays)
         task = self.clock.current
         if self.clock.is_timing:
@@ -165,8 +165,8 @@ class _MeasuredRegion:
                         tally.work[origin] += dims.evaluate(flops, sizes) * int(counts[position, 1])
         return outputs
 
-    async def run(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
-        return self.run_sync(arrays)
+    async def run(self, arrays: tuple[Any, ...], held: int) -> tuple[Array, ...] | None:
+        return self.run_sync(arrays, held)
 
     def _tally(self, task: Tally, position: int) -> Tally:
         if position not in task.parts:

@@ -165,6 +165,9 @@ class Options:
     shard: tuple[int, int] | None = _option(None, values.shard, write=None)
     rank_timeout: float = _setting(300.0, values.seconds)
     threads: int | None = _setting(None, values.integer(1), "N", "the most that a run uses", int)
+    max_run_bytes: int | None = _setting(
+        None, values.integer(1), "BYTES", "the most memory that a run holds (default: half of all)", int
+    )
     seed: int | None = _setting(None, values.integer(0))
     progress: Callable[[int, int], object] | None = _setting(None, values.progress_function)
     log: str = _choice("default", ("default", *LEVELS), "what to report", shapes_plan=False, write=None)

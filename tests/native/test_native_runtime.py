@@ -108,7 +108,7 @@ async def test_a_run_that_looked_tiny_starts_over_on_a_worker():
 
 async def test_cancelling_queued_and_running_work():
     running = await endless(cores())
-    arrays = request()
+    arrays = request(size=3000)  # too large to run in place, however wide the vectors are
     first, second, third, last = (asyncio.create_task(counting().run(arrays)) for _ in range(4))
     await asyncio.sleep(0)
     await cancel([first, third, last])

@@ -12,12 +12,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from attrs import Factory, define
 
+from executors.budget import OUT_OF_MEMORY
 from executors.native.kernels.arithmetic import DIMENSION_FUNCTIONS
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import BIT, F32, F64, I32, I64, PTR, U64, Kind, Operand, Reg
 from executors.native.program import Site
-from executors.native.runtime import context
-from executors.native.runtime.layout import Frame, Workspace
+from executors.native.runtime import context, memory
+from executors.native.runtime.layout import Frame, Slot, Workspace
 from executors.native.runtime.words import Words
 from executors.native.scalars import THREADS, Buffer
 from graph import dims
@@ -26,7 +27,6 @@ from graph.dims import INT64_MAX, INT64_MIN, MAX_SIZE, Atom, Call, Dim, Shape, S
 from graph.ir import Check, Node, Origin
 
 I128 = Kind("i128", 128, signed=True)
-OUT_OF_MEMORY = "there is not enough memory for a tensor of {} bytes or more"
 Bindings = Mapping[Symbol, Reg]
 
 
@@ -100,7 +100,9 @@ class Code:
         with self.f.outermost():
             workspace = self._invariant(self.frame.address, Frame.WORKSPACE, PTR)
             return Words(
-                workspace.at(self._entry(buffer, Workspace.END + 2 * self.step.plan.blocks[buffer]), I64)
+                workspace.at(
+                    self._entry(buffer, Workspace.END + Slot.END * self.step.plan.blocks[buffer]), I64
+                )
             )
 
     def pointer(self, buffer: Buffer) -> Reg:
@@ -134,7 +136,7 @@ class Code:
 
     def reserve(self, buffer: Buffer, shape: Shape, *, keep: bool = False) -> None:
         site = self._invariant(self.f.args[1], 0, I32).to(I64)
-        context.reserve(
+        memory.reserve(
             self.f,
             self.frame,
             self.block(buffer),

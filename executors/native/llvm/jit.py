@@ -4,7 +4,7 @@ import ctypes.util
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 
 from executors.native.llvm.function import Module
 from executors.native.target import Target, host
+
+LIBRARIES_PER_LINKER = 32
 
 _serial = count()
 _lock = threading.RLock()
@@ -50,16 +52,15 @@ def compile_module(module: Module, *, assembly: bool = False, optimize: bool = F
         return bytes(machine.emit_assembly(parsed).encode() if assembly else machine.emit_object(parsed))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some memory for every library that it has had. It ends with the last of them."""
     ctypes.CDLL(
         "libm.so.6" if "linux" in host().triple else ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL
     )
     llvm.initialize_native_target()  # and no other, which would cost a cached load 10 MB
     llvm.initialize_native_asmprinter()
-    linker = llvm.create_lljit_compiler(suppress_errors=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # workers run its code until the process ends
-    return linker
+    return llvm.create_lljit_compiler(suppress_errors=True)
 
 
 def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:
@@ -72,4 +73,8 @@ def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str,
     for name, address in (imports or {}).items():
         builder.import_symbol(name, address)
     with _lock:
-        return builder.link(_linker(), f"hybrid{next(_serial)}")
+        number = next(_serial)
+        linker = _linker(number // LIBRARIES_PER_LINKER)
+        library = builder.link(linker, f"hybrid{number}")
+        library.linker = linker
+        return library

@@ -6,8 +6,17 @@ means that the run is now with a worker.
 
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import I32, I64, PTR, Reg
-from executors.native.runtime.context import return_workspace
-from executors.native.runtime.layout import CONTIGUOUS_AND_ALIGNED, TINY, ArrayObject, Frame, Mode, Pool, Stop
+from executors.native.runtime.layout import (
+    CONTIGUOUS_AND_ALIGNED,
+    TINY,
+    ArrayObject,
+    Frame,
+    Mode,
+    Pool,
+    Shelf,
+    Stop,
+)
+from executors.native.runtime.memory import return_workspace, sweep_later
 from executors.native.runtime.words import Words, routine
 from executors.native.runtime.workers import dequeue, execute, post
 
@@ -41,6 +50,7 @@ def conclude(f: Function, context: Reg) -> None:
     frame = Words(context)
     outputs = f.call(frame.pointer(Frame.FINISH), context, result=PTR)
     return_workspace(f, frame)
+    sweep_later(frame.follow(Frame.POOL).follow(Pool.SPARES), frame.follow(Frame.SHELF).watch(Shelf.HELD))
     status = frame[Frame.STATUS]
     with f.when(status.eq(0) | status.eq(Stop.RAISED)):
         f.ret(outputs)
@@ -54,7 +64,8 @@ def _prepare(frame: Words, arrays: Reg, mode: Mode) -> None:
     f = arrays.f
     f.module.declare("_Py_NoneStruct", "@_Py_NoneStruct = external global i8")
     _rewind(frame, mode)
-    frame[Frame.CANCEL] = 0
+    frame[Frame.CANCEL] = frame[Frame.ABORTED]
+    frame[Frame.USED], frame[Frame.ELSEWHERE] = frame[Frame.ELSEWHERE], 0
     f.call(frame.pointer(Frame.PREPARE), frame.address, arrays)
     with f.when(frame[Frame.STATUS].ne(0), rare=True):
         f.ret(conclude(f, frame))
@@ -77,9 +88,11 @@ def begin(f: Function, handle: Reg, arrays: Reg) -> None:
     frame = _frame(f, handle)
     _prepare(frame, arrays, Mode.ATTEMPT)
     with f.when(frame[Frame.ESTIMATE] <= frame[Frame.IN_PLACE]):
+        prepared = frame[Frame.USED]
         execute(f, frame)
         with f.when(frame[Frame.STATUS].ne(Stop.TOO_LONG)):
             f.ret(conclude(f, frame))
+        frame[Frame.USED] = prepared
     _rewind(frame, Mode.POSTED)
     with f.when(~post(f, frame), rare=True):
         execute(f, frame)

@@ -35,7 +35,12 @@ class Frame(IntEnum):
     LATE_OUTPUTS = 21  # whether `finish` reads the workspace
     IN_PLACE = 22  # the largest estimate that `begin` runs itself
     TARGETS = 23  # null, or a tuple that has for each output None or an array to write it in
-    END = 24
+    # The run's memory, in bytes.
+    MAX_BYTES = 24
+    USED = 25
+    ELSEWHERE = 26  # what the next run holds already, from its other tasks
+    ABORTED = 27  # every run is cancelled from its start
+    END = 32
 
 
 class Stop(IntEnum):
@@ -54,12 +59,21 @@ class Mode(IntEnum):
 
 
 class Workspace(IntEnum):
-    """Scratch memory for one run: an address and a capacity for each block of the memory plan."""
+    """Scratch memory for one run: a `Slot` follows for each block of the memory plan."""
 
     NEXT = 0
     HELD = 1
     BLOCKS = 2
-    END = 3
+    EPOCH = 3  # of its shelf, when it was last trimmed
+    END = 4
+
+
+class Slot(IntEnum):
+    ADDRESS = 0
+    CAPACITY = 1
+    USED = 2  # the most that this run has asked of it
+    PEAK = 3  # the most that any run has, in this epoch
+    END = 4
 
 
 class Shelf(IntEnum):
@@ -70,7 +84,9 @@ class Shelf(IntEnum):
     HELD = 2
     ALLOCATE = 3  # null, or a function of (place for the address, size, alignment)
     FREE = 4
-    END = 5
+    MAX_BYTES = 5
+    EPOCH = 6  # counts the sweeps
+    END = 7
 
 
 class Pool(IntEnum):
@@ -95,7 +111,10 @@ class Spares(IntEnum):
     """The memory of outputs that have died: a list for each class of size."""
 
     HELD = 0
-    LISTS = 1
+    EPOCH = 1
+    SWEEPING = 2  # whether a sweep is due
+    STARTER = 3  # the Python callable that starts the thread of a sweep
+    LISTS = 4
     END = 128
 
 
@@ -149,3 +168,5 @@ TINY = 120_000  # cycles that may run on the event loop's thread, or without rel
 SIGNAL_INTERVAL = 100_000_000  # cycles between looks for Ctrl-C
 MAX_SPARE_BYTES = 128 << 20  # of dead outputs, in the whole process
 MAX_IDLE_BYTES = 1 << 30  # of scratch memory that one region keeps between runs
+UNSWEPT_BYTES = 8 << 20  # up to this, idle memory starts no sweep
+MIN_RETURNED = 64 << 10  # a smaller block is left to the C library's heap

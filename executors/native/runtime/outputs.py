@@ -7,25 +7,38 @@ bounded store when its array dies. All of this runs under the GIL.
 
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import BIT, I32, I64, PTR, Reg
+from executors.native.runtime.context import fail
 from executors.native.runtime.entry import shape_if_fit
 from executors.native.runtime.layout import MAX_SPARE_BYTES, ArrayObject, Frame, Pool, Spares
+from executors.native.runtime.memory import exceeds_limit, give_back, sweep_later
 from executors.native.runtime.words import Words, routine
 
 MIN_STORED = 8 << 10
 _HEADER = 64  # before the data
-_NEXT, _CLASS, _SIZE, _STORE = range(4)
+_NEXT, _CLASS, _SIZE, _STORE, _EPOCH = range(5)
 _WRITABLE_C_ARRAY = 0x501
 
 
-@routine(PTR)
-def clear_spares(f: Function, address: Reg) -> None:
+@routine(PTR, I64)
+def free_spares(f: Function, address: Reg, epoch: Reg) -> None:
+    """Frees those that died before this epoch."""
     spares = Words(address)
-    spares[Spares.HELD] = 0
-    with f.range(Spares.LISTS, Spares.END) as each, f.forever() as proceed:
-        block = spares.follow(each)
-        proceed(block.address.ne(0))
-        spares[each] = block[_NEXT]
-        f.call("free", block.address)
+    with f.range(Spares.LISTS, Spares.END) as each:
+        link = f.cell(spares.at(each))
+        with f.forever() as proceed:
+            block = Words(link.get()).follow(0)
+            proceed(block.address.ne(0))
+            f.either(
+                block[_EPOCH] < epoch,
+                lambda: _free_spare(spares, Words(link.get()), block),
+                lambda: link.set(block.at(_NEXT)),
+            )
+
+
+def _free_spare(spares: Words, link: Words, block: Words) -> None:
+    link[0] = block[_NEXT]
+    spares[Spares.HELD] -= block[_SIZE]
+    give_back(block.address.f, block, block[_SIZE])
 
 
 @routine(PTR)
@@ -33,9 +46,11 @@ def release_output(f: Function, capsule: Reg) -> None:
     block = Words(f.call("PyCapsule_GetPointer", capsule, f.const(0, PTR), result=PTR))
     spares = block.follow(_STORE)
     with f.when(spares[Spares.HELD] + block[_SIZE] > MAX_SPARE_BYTES):
-        clear_spares(f, spares)  # what it holds may be of sizes that no longer come
+        free_spares(f, spares, spares[Spares.EPOCH] + 1)  # what it holds may be of sizes that no longer come
     block[_NEXT], spares[block[_CLASS]] = spares[block[_CLASS]], block.address
+    block[_EPOCH] = spares[Spares.EPOCH]
     spares[Spares.HELD] += block[_SIZE]
+    sweep_later(spares, spares[Spares.HELD])
 
 
 @routine(PTR, I64, result=PTR)
@@ -57,11 +72,13 @@ def take_block(f: Function, address: Reg, size: Reg) -> None:
     f.ret(block.address)
 
 
-@routine(PTR, PTR, PTR, I64, PTR, I64, result=PTR)
-def output_array(f: Function, context: Reg, word: Reg, dtype: Reg, rank: Reg, shape: Reg, size: Reg) -> None:
+@routine(PTR, PTR, PTR, I64, PTR, I64, I64, result=PTR)
+def output_array(
+    f: Function, context: Reg, word: Reg, dtype: Reg, rank: Reg, shape: Reg, size: Reg, site: Reg
+) -> None:
     """The array for the output that this word of the frame is to hold: its target if that fits, or a new one.
 
-    Null, with no exception set, if there is no memory for its `size` bytes.
+    Null, with the run failed and no exception set, if there is no memory for its `size` bytes.
     """
     frame = Words(context)
     with f.when(frame[Frame.TARGETS].ne(0), rare=True):
@@ -72,6 +89,9 @@ def output_array(f: Function, context: Reg, word: Reg, dtype: Reg, rank: Reg, sh
             f.call("Py_IncRef", target)
             f.ret(target)
     pool, null = frame.follow(Frame.POOL), f.const(0, PTR)
+    with f.when(exceeds_limit(frame, size, size, site)):
+        f.ret(null)
+    frame[Frame.USED] += size
     data, owner = f.cell(null), f.cell(null)
     with f.when((size >= MIN_STORED) & (size <= MAX_SPARE_BYTES // 2)):
         block = take_block(f, pool.pointer(Pool.SPARES), size)
@@ -85,6 +105,7 @@ def output_array(f: Function, context: Reg, word: Reg, dtype: Reg, rank: Reg, sh
     with f.when(array.address.eq(0), rare=True):
         f.call("PyErr_Clear")
         f.call("Py_DecRef", owner.get())
+        fail(f, frame, site, size, 0)
         f.ret(null)
     array[ArrayObject.BASE] = owner.get()
     f.ret(array.address)

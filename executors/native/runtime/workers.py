@@ -9,8 +9,9 @@ from signal import SIG_BLOCK
 
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import BIT, I32, I64, PTR, Reg
-from executors.native.runtime.context import return_workspace, take_workspace, tick
+from executors.native.runtime.context import tick
 from executors.native.runtime.layout import GUESTS, Board, Frame, Pool, Seat, State
+from executors.native.runtime.memory import return_workspace, take_workspace
 from executors.native.runtime.words import Words, give_way, nanoseconds, relax, routine
 
 MIN_SHARED = 8_000  # cycles below which a kernel is not worth sharing

@@ -1,0 +1,37 @@
+"""Runs a check in a process of its own, which may crash, exit or run out of memory."""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+PATIENCE = 120  # seconds, after which a child counts as hung
+MB = 1 << 20
+
+
+def isolated(function, *arguments, **environment):
+    """Calls a function of a test module with literal arguments. It must exit with 0 and no complaint."""
+    script = f"from {function.__module__} import *\n{function.__name__}(*{arguments!r})"
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), f"{done.stdout[-1000:]}\n{done.stderr}"
+    return done.stdout
+
+
+def status(field):
+    """A number from /proc/self/status, in bytes if it is a size."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    number, *unit = next(line for line in lines if line.startswith(f"{field}:")).split()[1:]
+    return int(number) * (1024 if unit else 1)
+
+
+def cap_memory(room):
+    """Lets this process map only so many bytes more."""
+    resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + room, resource.RLIM_INFINITY))
