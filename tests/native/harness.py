@@ -46,15 +46,16 @@ def other_targets():
     return found
 
 
-def guarded(data, *, at_end=True):
-    """A read-only copy that ends where its mapping does, or starts there."""
+def guarded(data, *, at_end=True, writable=False):
+    """A copy that ends where its mapping does, or starts there."""
     data, page = np.asarray(data), mmap.PAGESIZE
     room = -(-data.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     start = page + (room - data.nbytes) * at_end
     copy = np.ndarray(data.shape, data.dtype, memory, start)
     copy[...] = data
-    for offset, size, access in ((0, room + 2 * page, 0), (page, room, mmap.PROT_READ)):
+    allowed = mmap.PROT_READ | mmap.PROT_WRITE * writable
+    for offset, size, access in ((0, room + 2 * page, 0), (page, room, allowed)):
         assert _mprotect(memory.ctypes.data + offset, size, access) == 0
     return copy
 
