@@ -8,6 +8,7 @@ from attrs import Factory, define, evolve
 
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Parameter, Value
+from graph.limits import UNLIMITED, Budget, Limits, within_means
 from graph.tracer import Tracer
 from graph.types import plain
 from graph.var import Var
@@ -17,7 +18,7 @@ from graph.var import Var
 class Inference:
     """Assumes nothing that a guard would have to check, beyond the declared types."""
 
-    tracer: Tracer = Factory(Tracer)
+    tracer: Tracer = Factory(lambda: Tracer(budget=Budget(UNLIMITED)))
     lowered: dict[Value, Var] = Factory(dict)
 
     def visit(self, node: Node) -> None:
@@ -31,9 +32,9 @@ class Inference:
             self.lowered[result], result.type = var, plain(var.type)
 
 
-def annotate(graph: Graph) -> None:
+def annotate(graph: Graph, limits: Limits) -> None:
     """Fills in the result types of the graph's own nodes. Those that cannot be inferred stay unknown."""
-    inference = Inference()
+    inference = Inference(Tracer(budget=Budget(limits)))
     for node in graph.nodes:
-        with suppress(ModelError):
+        with suppress(ModelError), within_means():
             inference.visit(node)

@@ -37,10 +37,10 @@ def pickled(item: Any) -> list[memoryview]:
 
 
 def write(path: Path, sections: Mapping[str, Any], cipher: Cipher | None = None) -> None:
-    """An array that several sections share is stored once."""
+    """An array that several sections share is stored once. The file must exist, and be empty."""
     views = {name: pickled(item) for name, item in sections.items()}
     spans: dict[tuple[int, int], tuple[int, int, int]] = {}
-    with path.open("wb") as file:
+    with path.open("r+b") as file:
 
         def append(view: memoryview) -> tuple[int, int, int]:
             start, checksum = file.tell(), 0
@@ -77,8 +77,16 @@ class Archive:
         index = self._span(len(self._data) - FOOTER.size - length, length, checksum)
         self._index: dict[str, list[list[int]]] = json.loads(bytes(index))
 
+    def size(self, name: str) -> int:
+        return sum(length for _, length, _ in self._index.get(name, ()))
+
+    def check(self, name: str) -> list[memoryview]:
+        if name not in self._index:
+            raise Damaged
+        return [self._span(*span) for span in self._index[name]]
+
     def load(self, name: str) -> Any:
-        views = [self._span(*span) for span in self._index[name]]
+        views = self.check(name)
         return pickle.loads(views[0], buffers=views[1:])
 
     def _span(self, offset: int, length: int, checksum: int) -> memoryview:

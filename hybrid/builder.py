@@ -13,6 +13,7 @@ from graph.errors import ModelError, OptionError
 from graph.groups import communicates, is_repeatable
 from graph.growth import Growth, grow_in_place
 from graph.ir import Constant, Graph, Node, Value
+from graph.limits import within_means
 from graph.lower import lower
 from graph.python import bind_ops, embedded_ops
 from graph.registry import Operator
@@ -48,12 +49,15 @@ class HybridModelBuilder:
     def __init__(self, graph: Graph, **options: Any) -> None:
         if not isinstance(graph, Graph):
             raise ModelError(f"expected a Graph, as from hybrid.read_graph, not {type(graph).__name__}")
-        self.graph, self.options, self.variant = graph, Options.parse(options).with_ops_of(graph), Variant()
+        parsed = Options.parse(options)
+        parsed.limits.check_graph(graph)
+        self.graph, self.options, self.variant = graph, parsed.with_ops_of(graph), Variant()
 
     @classmethod
     def of(cls, graph: Graph, options: Options, variant: Variant) -> HybridModelBuilder:
-        builder = cls(graph)
-        builder.options, builder.variant = options, variant
+        """For a graph that has been checked against the limits."""
+        builder = cls.__new__(cls)
+        builder.graph, builder.options, builder.variant = graph, options, variant
         return builder
 
     def lower(self, types: Sequence[Type] | None = None) -> Graph:
@@ -63,6 +67,7 @@ class HybridModelBuilder:
         """
         return self._lower(*self.select(), types)
 
+    @within_means()
     def build(self) -> HybridModel:
         set_level(self.options.log)
         graph, inputs, variables = self.select()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import stat
 import sys
 import tempfile
 import time
@@ -23,6 +24,7 @@ import numpy as np
 import executors
 import graph
 from graph.errors import OptionError
+from hybrid.log import logger
 
 DEFAULT_BYTES = 8 << 30
 MAX_ENTRIES = 4096
@@ -31,6 +33,8 @@ REMEMBER_FROM_BYTES = 1 << 20
 # Timestamps can be this coarse, so a file changed more recently could change again unnoticed.
 SETTLED_NS = 3 * 10**9
 ABANDONED_SECONDS = 24 * 3600
+# It follows no link, and does not wait for a pipe's writer.
+_READ = os.O_RDONLY | sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 
 
 def folder() -> Path:
@@ -50,17 +54,39 @@ def _is_private(status: os.stat_result) -> bool:
     return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
-def open_entry(name: str) -> BinaryIO | None:
-    path = folder() / name
+def open_private(path: Path | str, directory: int | None = None) -> BinaryIO:
+    """Raises OSError unless it is a regular file, and no link to one, that only this user can write."""
+    handle = os.open(path, _READ, dir_fd=directory)
+    if not (stat.S_ISREG((status := os.fstat(handle)).st_mode) and _is_private(status)):
+        os.close(handle)
+        raise PermissionError(f"{path} is not a private file")
+    return os.fdopen(handle, "rb")
+
+
+def _open_in_folder(name: str) -> BinaryIO:
+    """Opens it in the very folder that was checked, even if someone who owns the path swaps that."""
+    if os.open not in os.supports_dir_fd:
+        return open_private(folder() / name)
+    directory = os.open(folder(), _READ)
     try:
-        file = path.open("rb")
+        _require_private_folder(os.fstat(directory))
+        return open_private(name, directory)
+    finally:
+        os.close(directory)
+
+
+def _require_private_folder(status: os.stat_result) -> None:
+    if not (stat.S_ISDIR(status.st_mode) and _is_private(status)):
+        raise PermissionError(f"{folder()} is a link, or others can write to it")
+
+
+def open_entry(name: str) -> BinaryIO | None:
+    try:
+        file = _open_in_folder(name)
     except OSError:
         return None
-    if not (_is_private(os.fstat(file.fileno())) and _is_private(path.parent.stat())):
-        file.close()
-        return None
     with suppress(OSError):
-        os.utime(path)  # the least recently used go first
+        os.utime(folder() / name)  # the least recently used go first
     return file
 
 
@@ -74,10 +100,12 @@ def draft(*, or_elsewhere: bool = False) -> Iterator[Path]:
     """A new private file, which is removed unless it is published. Raises OSError if there is no room."""
     try:
         folder().mkdir(0o700, parents=True, exist_ok=True)
-        if not _is_private(folder().stat()):
-            raise PermissionError(f"others can write to {folder()}")
+        _require_private_folder(folder().lstat())
+        if or_elsewhere:  # a large build may be killed time after time, and so never publish
+            _evict()
         handle, name = tempfile.mkstemp(".draft", dir=folder())
-    except OSError:
+    except OSError as error:
+        logger.info("the compile cache cannot be written: %s", error)
         if not or_elsewhere:
             raise
         handle, name = tempfile.mkstemp(".draft")
@@ -98,16 +126,21 @@ def publish(path: Path, name: str) -> None:
 
 
 def _evict() -> None:
+    """Drafts count too. Their writers hold them open, and lose only the entry."""
     entries = []
     for entry in os.scandir(folder()):
         with suppress(OSError):
             status = entry.stat()
-            if entry.name.endswith((".plan", ".digest")):
-                entries.append((status.st_mtime_ns, status.st_size, entry.name))
-            elif entry.name.endswith(".draft") and time.time() - status.st_mtime > ABANDONED_SECONDS:
+            is_draft = entry.name.endswith(".draft")
+            if is_draft and time.time() - status.st_mtime > ABANDONED_SECONDS:
                 discard(entry.name)
+            elif entry.name.endswith((".plan", ".digest")) or (is_draft and status.st_size):
+                entries.append((status.st_mtime_ns, status.st_size, entry.name))
     room = capacity()
     for position, (_, size, name) in enumerate(sorted(entries, reverse=True)):
+        if size > capacity():  # no reason to evict the others
+            discard(name)
+            continue
         room -= size
         if room < 0 or position >= MAX_ENTRIES:
             discard(name)

@@ -16,7 +16,7 @@ from hybrid.executor import HybridModelExecutor
 from hybrid.growing import Grower
 from hybrid.mapping import ordered_map
 from hybrid.model import HybridModel
-from hybrid.options import Options, positive
+from hybrid.options import Options, limits_of, positive
 from hybrid.packed.api import save
 from hybrid.packed.keys import Key
 from hybrid.packed.sources import read_model
@@ -117,11 +117,14 @@ class Network(HybridModelExecutor):
         return f"<Network {self.model.name}({inputs}) -> {', '.join(self.model.outputs)}>"
 
 
-def read_graph(source: ModelSource, *, key: Key | None = None, graph: str | None = None) -> Graph:
+def read_graph(
+    source: ModelSource, *, key: Key | None = None, graph: str | None = None, **limits: int
+) -> Graph:
     """A model's graph, to analyse or to call from a `GraphBuilder`, with the types that can be inferred."""
-    found, _ = read_model(source, key=key, graph=graph)
+    bounds = limits_of(limits)
+    found, _ = read_model(source, key=key, graph=graph, **limits)
     if found is not source:
-        annotate(found)
+        annotate(found, bounds)
     return found
 
 

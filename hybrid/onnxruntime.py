@@ -19,7 +19,7 @@ from graph.dims import Dim, Symbol
 from graph.errors import HybridError, InputError, ModelError, NodeError
 from graph.types import OptionalType, SequenceType, TensorType, Type, UnknownType
 from hybrid.network import ModelSource, load
-from hybrid.options import suggestion
+from hybrid.options import limits_among, suggestion
 from hybrid.packed.sources import read_model
 
 # Libraries compare it, so it is that of the ONNX Runtime whose interface this follows.
@@ -95,11 +95,12 @@ class SessionOptions:
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._sizes[name] = size
 
-    def _for_load(self, source: ModelSource) -> dict[str, Any]:
+    def _for_load(self, source: ModelSource, limits: Mapping[str, Any]) -> dict[str, Any]:
         # One set of options may serve several models, and `load` refuses a name that the model lacks.
-        parameters = read_model(source)[0].parameters if self._sizes else ()
+        parameters = read_model(source, **limits)[0].parameters if self._sizes else ()
         axes = {str(size) for p in parameters for size in getattr(p.type, "shape", ())}
         return {
+            **limits,
             "threads": self.intra_op_num_threads if self.intra_op_num_threads > 0 else None,
             "opt_level": int(self.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL),
             "input_shape_range": {name: size for name, size in self._sizes.items() if name in axes},
@@ -173,7 +174,7 @@ class InferenceSession:
     ) -> None:
         self._options = sess_options or SessionOptions()
         self.set_providers(providers)
-        self.network = load(path_or_bytes, **self._options._for_load(path_or_bytes))
+        self.network = load(path_or_bytes, **self._options._for_load(path_or_bytes, limits_among(tuning)))
 
     def run(
         self,

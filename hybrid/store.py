@@ -15,6 +15,7 @@ from attrs import evolve, frozen
 
 from graph.errors import ModelError
 from graph.ir import Graph
+from graph.limits import Limits
 from graph.python import embedded_ops
 from hybrid import archive, cache
 from hybrid.archive import Archive, Damaged
@@ -29,6 +30,8 @@ from hybrid.worker import Abort, Job
 
 # A smaller model is built in less time than a child process takes to start.
 CHILD_FROM_BYTES = 1 << 20
+# An entry's copy of a larger graph is checked only when it is needed, which most runs never do.
+CHECKED_GRAPH_BYTES = 1 << 20
 
 
 class Identity(NamedTuple):
@@ -91,10 +94,12 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
                 content, cipher = None, Cipher(os.urandom(KEY_BYTES))
         name = content and _entry_name(content, options, Variant(), cipher)
         found = _look_up(name, cipher, source)
+        if found is not None and isinstance(source, Path):
+            found = evolve(found, graph=partial(_stored_or_read, found, source, content, options.limits))
         logger.info("the model is %s", "in the compile cache" if found else "not cached, so it is built")
         if found is None and isinstance(source, Packed):
             # Read here, so that a child needs neither the key nor a file that may since have been replaced.
-            _require_functions(graph := graph_of(source), options)
+            _require_functions(graph := graph_of(source, options.limits), options)
             found = _build(Job(graph, options, Variant(), cipher, abort or Abort()), name, is_large)
         elif found is None:
             job = Job(source, options, Variant(), cipher, abort or Abort())
@@ -190,17 +195,32 @@ def _stored_graph(stored: Archive, name: str | None) -> Graph:
     return graph
 
 
+def _is_current(source: Any, externals: Mapping[str, str]) -> bool:
+    if isinstance(source, Identity):
+        return externals == source.externals
+    return all(cache.file_digest(source.parent / name) == known for name, known in externals.items())
+
+
+def _stored_or_read(found: _Found, path: Path, content: str | None, limits: Limits) -> Graph:
+    try:
+        return found.graph()
+    except ModelError:
+        with suppress(ModelError, OSError):
+            graph = graph_of(path, limits)
+            if cache.file_digest(path) == content and _is_current(path, found.externals or {}):
+                return graph
+        raise
+
+
 def _look_up(name: str | None, cipher: Cipher | None, source: Any = None) -> _Found | None:
     if name is None or (file := cache.open_entry(name)) is None:
         return None
     with file, suppress(Damaged, OSError):
         stored = Archive(file, cipher)
         externals = stored.load("externals")
-        if isinstance(source, Identity):
-            is_current = externals == source.externals
-        else:
-            is_current = all(cache.file_digest(source.parent / p) == known for p, known in externals.items())
-        if is_current:
+        if 0 < stored.size("graph") <= CHECKED_GRAPH_BYTES:
+            stored.check("graph")
+        if _is_current(source, externals):
             return _Found(stored.load("model"), externals, partial(_stored_graph, stored, name))
     return None
 
@@ -210,10 +230,13 @@ def _build(
 ) -> _Found:
     """A file that changed while it was being built gives a model that no key describes."""
     if is_large:
-        with suppress(Damaged, OSError), cache.draft(or_elsewhere=True) as path:
+        with (
+            suppress(Damaged, OSError),
+            cache.draft(or_elsewhere=True) as path,
+            cache.open_private(path) as file,
+        ):
             job.run_in_child(path)
-            with path.open("rb") as file:
-                stored = Archive(file, job.cipher)
+            stored = Archive(file, job.cipher)
             externals = stored.load("externals") if is_unchanged() else None
             if name is not None and externals is not None:
                 cache.publish(path, name)
@@ -221,7 +244,7 @@ def _build(
     built = job.run()
     externals = built.externals if is_unchanged() else None
     if name is not None and externals is not None:
-        with suppress(OSError, pickle.PicklingError), cache.draft() as path:
+        with suppress(OSError, RecursionError, pickle.PicklingError), cache.draft() as path:
             built.write(path, job.cipher)
             cache.publish(path, name)
     return _Found(built.model, externals, lambda: built.graph)

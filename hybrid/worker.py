@@ -80,7 +80,7 @@ class Job:
     def run(self) -> Built:
         self.abort.check()
         start = time.time_ns()
-        graph = graph_of(self.source)
+        graph = graph_of(self.source, self.options.limits)
         externals: dict[str, str] | None = {}
         if isinstance(self.source, Path):
             files = graph.metadata["external_files"]

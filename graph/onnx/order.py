@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
 from graph.errors import ModelError
 
 
+def graphs_in(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
 def captured_names(node: onnx.NodeProto) -> list[str]:
     """The names that the subgraphs of a node take from the scopes around it."""
     found: dict[str, None] = {}
-    for attribute in node.attribute:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            own = {"", *(item.name for item in (*graph.input, *graph.initializer))}
-            own.update(tensor.values.name for tensor in graph.sparse_initializer)
-            own.update(name for inner in graph.node for name in inner.output)
-            used = [name for inner in graph.node for name in (*inner.input, *captured_names(inner))]
-            used += [value.name for value in graph.output]
-            found.update(dict.fromkeys(name for name in used if name not in own))
+    for graph in graphs_in(node.attribute):
+        own = {"", *(item.name for item in (*graph.input, *graph.initializer))}
+        own.update(tensor.values.name for tensor in graph.sparse_initializer)
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in (*inner.input, *captured_names(inner))]
+        used += [value.name for value in graph.output]
+        found.update(dict.fromkeys(name for name in used if name not in own))
     return list(found)
 
 

@@ -7,18 +7,20 @@ arrays, types, graphs and tuples of those.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from attrs import Factory, define, evolve
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Origin, Parameter, Result, Value
+from graph.limits import DEFAULTS, Limits, within_means
+from graph.onnx.files import parse_model
 from graph.onnx.opsets import Draft, upgrade
-from graph.onnx.order import captured_names, in_running_order
+from graph.onnx.order import captured_names, graphs_in, in_running_order
 from graph.onnx.schemas import signature
 from graph.onnx.tensors import TensorReader, frozen, read_type, text_of
 from graph.ops.generators import constant_data
@@ -27,18 +29,27 @@ from graph.types import UnknownType
 
 Attributes = Mapping[str, onnx.AttributeProto]
 Names = dict[str, Value | None]  # None stands for an omitted input of a function
-MAX_CALL_DEPTH = 64
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+Body = onnx.GraphProto | onnx.FunctionProto
 
 
-def read_onnx(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
+@within_means()
+def read_onnx(source: str | os.PathLike[str] | bytes | onnx.ModelProto, limits: Limits = DEFAULTS) -> Graph:
     """The graph of a model, given as a path, as the bytes of a file or as a parsed message."""
     path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
-    model = source if isinstance(source, onnx.ModelProto) else _parse(source)
+    model, size = parse_model(source)
     if not model.HasField("graph"):
         raise ModelError(f"{path or 'the data'} is no ONNX model: it holds no graph")
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    reader = Reader(read_opsets(model.opset_import), TensorReader(path), functions)
+    _require_distinct(
+        "function", (f"{f.domain}::{f.name}{f.overload and ':'}{f.overload}" for f in model.functions)
+    )
+    main: Body = model.graph
+    limits.check_structure(main, lambda body: (len(body.node), _bodies(body, functions)))
+    reader = Reader(read_opsets(model.opset_import), TensorReader(path, size, limits), functions)
     graph = reader.main_graph(model.graph, overridable=not 0 < model.ir_version < 4)
+    if functions:  # a graph that is passed to one may be used any number of times
+        limits.check_graph(graph)
     graph.metadata = {
         **{name: text_of(getattr(model, name)) for name in ("producer_name", "producer_version", "domain")},
         "doc_string": text_of(model.doc_string),
@@ -53,29 +64,24 @@ def read_onnx(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph
     return graph
 
 
-def _parse(source: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
-    if isinstance(source, str | os.PathLike):
-        label = os.fspath(source)
-        try:
-            data = Path(source).read_bytes()
-        except OSError as error:
-            raise ModelError(f"cannot read {label}: {error.strerror}") from error
-    else:
-        label, data = "the data", bytes(source)
-    if not data:
-        raise ModelError(f"{label} is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{label} is a Git LFS pointer, not a model: fetch the file with `git lfs pull`")
-    if data[:256].lstrip().lower().startswith((b"<!doctype", b"<html")):
-        raise ModelError(f"{label} is an HTML page, not a model: download the raw file")
-    if data.startswith(b"PK\x03\x04"):
-        raise ModelError(f"{label} is a zip archive, such as a PyTorch checkpoint, not an ONNX model")
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(data)
-    except DecodeError as error:
-        raise ModelError(f"{label} is no ONNX model, or is cut short") from error
-    return model
+def _bodies(body: Body, functions: Functions) -> Iterator[tuple[Body, str]]:
+    """What the nodes hold or call, each with its operator."""
+    for node in body.node:
+        yield from ((graph, node.op_type) for graph in graphs_in(node.attribute))
+        if functions and (callee := functions.get((_domain(node.domain), node.op_type, node.overload))):
+            yield callee, ""
+            yield from ((graph, "") for graph in graphs_in(callee.attribute_proto))
+
+
+def _refers_to_attributes(attributes: Iterable[onnx.AttributeProto]) -> bool:
+    inner = [item for graph in graphs_in(attributes) for node in graph.node for item in node.attribute]
+    return bool(inner) and (any(item.ref_attr_name for item in inner) or _refers_to_attributes(inner))
+
+
+def _require_distinct(kind: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise ModelError(f"the {kind} {name!r} is defined twice")
 
 
 def _domain(name: str) -> str:
@@ -106,7 +112,7 @@ class Reader:
 
     opsets: dict[str, int]
     tensors: TensorReader = Factory(TensorReader)
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto] = Factory(dict)
+    functions: Functions = Factory(dict)
     arguments: Attributes = Factory(dict)
     depth: int = 0
     instances: dict[object, Graph] = Factory(dict)
@@ -128,11 +134,13 @@ class Reader:
 
     def function(self, proto: onnx.FunctionProto, given: Sequence[bool], attributes: Attributes) -> Graph:
         """A function's body for one call. Its parameters are the inputs that are `given`."""
-        if self.depth >= MAX_CALL_DEPTH:
-            raise ModelError(f"function {proto.name!r} calls itself, or calls nest too deeply")
+        self.tensors.limits.check_depth(self.depth + 1)
+        _require_distinct("input", proto.input)
         if len(given) > len(proto.input):
             raise ModelError(f"function {proto.name!r} takes {len(proto.input)} inputs, not {len(given)}")
         arguments = {**{default.name: default for default in proto.attribute_proto}, **attributes}
+        if _refers_to_attributes(arguments.values()):
+            raise ModelError(f"a graph that is passed to function {proto.name!r} cannot refer to attributes")
         opsets = {**self.opsets, **read_opsets(proto.opset_import)}
         inner = evolve(self, opsets=opsets, arguments=arguments, depth=self.depth + 1)
         present = [name for name, is_given in zip(proto.input, given, strict=False) if is_given]
@@ -141,6 +149,9 @@ class Reader:
         return inner._graph(proto.name, parameters, proto.node, proto.output, names)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, Constant]:
+        sparse = (tensor.values for tensor in proto.sparse_initializer)
+        _require_distinct("initializer", (tensor.name for tensor in (*proto.initializer, *sparse)))
+        _require_distinct("input", (value.name for value in proto.input))
         arrays = {tensor.name: self.tensors.dense(tensor) for tensor in proto.initializer}
         arrays |= {tensor.values.name: self.tensors.sparse(tensor) for tensor in proto.sparse_initializer}
         return {name: Constant.of(array, name) for name, array in arrays.items()}
@@ -169,7 +180,7 @@ class Reader:
             try:
                 self._node(proto, origin, names, nodes)
             except ModelError as error:
-                if self.depth > 2:  # only the outer calls are named, since a recursion has dozens
+                if self.depth > 2:  # only the outer calls are named, since there may be dozens
                     raise
                 raise ModelError(f"{origin}: {error}") from error
         outputs = [value for output in output_names if (value := _find(names, output)) is not None]
@@ -230,6 +241,8 @@ class Reader:
 
     def _given_attributes(self, proto: onnx.NodeProto) -> Attributes:
         """The attributes of a node, with references to those of the enclosing call followed."""
+        if len(proto.attribute) > 1:
+            _require_distinct("attribute", (attribute.name for attribute in proto.attribute))
         given = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
@@ -255,6 +268,8 @@ class Reader:
 
         if proto.type == onnx.AttributeProto.UNDEFINED:
             raise ModelError(f"attribute {proto.name!r} has no type")
+        if proto.ref_attr_name:
+            raise ModelError(f"the default of attribute {proto.name!r} refers to another")
         value = onnx.helper.get_attribute_value(proto)
         return tuple(map(convert, value)) if isinstance(value, list) else convert(value)
 

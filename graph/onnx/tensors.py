@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-import os
-from pathlib import Path, PurePath
+from collections.abc import Sequence
+from pathlib import Path
+from reprlib import repr as brief
 
 import numpy as np
 import onnx
 from attrs import Factory, define
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from graph.dims import MAX_SIZE, Dim, Symbol
-from graph.dtypes import dtype_of
+from graph.dtypes import bit_width, dtype_of
 from graph.errors import ModelError
-from graph.types import STRING, Array, OptionalType, SequenceType, TensorType, Type, UnknownType
+from graph.limits import DEFAULTS, MAX_RANK, Limits
+from graph.onnx.files import Extent
+from graph.types import BOOL, STRING, Array, DType, OptionalType, SequenceType, TensorType, Type, UnknownType
 
 
 def read_type(proto: onnx.TypeProto, name: str) -> Type:
@@ -55,67 +58,81 @@ class TensorReader:
     """`model` is the file beside which external data lies. `files` collects those that were read."""
 
     model: Path | None = None
+    stored_bytes: int = 0  # of all those files
+    limits: Limits = DEFAULTS
     files: dict[Path, None] = Factory(dict)
+    decoded_bytes: int = 0
 
     def dense(self, tensor: onnx.TensorProto) -> Array:
         try:
-            _check_shape(tuple(tensor.dims))
-            dtype = dtype_of(tensor.data_type)
-            if dtype == STRING:
-                strings = [item.decode() for item in tensor.string_data]
-                return frozen(np.array(strings, STRING).reshape(tensor.dims))
-            if tensor.data_location != onnx.TensorProto.EXTERNAL:
-                return frozen(numpy_helper.to_array(tensor))
-            data = self._external(tensor)
-            # A plain tensor bypasses protobuf, which cannot hold more than 2 GB.
-            if dtype.itemsize > 1 or dtype.kind in "iub":
-                return np.frombuffer(data, dtype).reshape(tensor.dims)
-            inline = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-            return frozen(numpy_helper.to_array(inline))
+            array = self._dense(tensor, _count(tensor.dims), dtype_of(tensor.data_type))
         except (ModelError, OSError, ValueError, TypeError, IndexError) as error:
             raise ModelError(f"cannot read the data of tensor {tensor.name!r}: {error}") from error
+        # Generated code takes a boolean to be 0 or 1.
+        return frozen(np.asarray(array.view(np.uint8) != 0) if array.dtype == BOOL else array)
+
+    def _dense(self, tensor: onnx.TensorProto, count: int, dtype: DType) -> Array:
+        if dtype == STRING:
+            _require_size(tensor, len(tensor.string_data), count, "strings")
+            self._spend(sum(map(len, tensor.string_data)))
+            return np.array([item.decode() for item in tensor.string_data], STRING).reshape(tensor.dims)
+        bits = bit_width(dtype)
+        size = -(-count * bits // 8)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            data = self._external(tensor, size)
+        elif tensor.HasField("raw_data"):
+            _require_size(tensor, len(data := tensor.raw_data), size, "bytes")
+            self._spend(count * dtype.itemsize)
+        else:
+            held = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+            needed = size if bits in (2, 4) else count * (1 + (dtype.kind == "c"))
+            _require_size(tensor, held, needed, "numbers")
+            self._spend(count * dtype.itemsize)
+            return numpy_helper.to_array(tensor)
+        if bits >= 8:  # this bypasses protobuf, which cannot hold more than 2 GB
+            return np.frombuffer(data, dtype).reshape(tensor.dims)
+        inline = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        return numpy_helper.to_array(inline)
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         try:
-            _check_shape(tuple(tensor.dims))
+            self._spend(_count(tensor.dims) * values.itemsize)
             array = np.full(tensor.dims, "" if values.dtype == STRING else 0, values.dtype)
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)
             if flat.shape != values.shape or (flat < 0).any():
                 raise ValueError("its indices do not fit its values")
             array.reshape(-1)[flat] = values
-        except (ValueError, TypeError, IndexError, MemoryError) as error:
+        except (ModelError, ValueError, TypeError, IndexError) as error:
             raise ModelError(f"cannot read sparse tensor {tensor.values.name!r}: {error}") from error
         return frozen(array)
 
-    def _external(self, tensor: onnx.TensorProto) -> bytes:
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._locate(fields.get("location", ""))
-        with path.open("rb") as file:
-            available = os.fstat(file.fileno()).st_size
-            offset = int(fields.get("offset", 0))
-            length = int(fields.get("length", available - offset))
-            if not 0 <= offset <= offset + length <= available:
-                raise ModelError(
-                    f"bytes {offset} to {offset + length} lie outside {path} ({available} bytes)"
-                )
-            self.files[path] = None
-            file.seek(offset)
-            return file.read(length)
+    def _external(self, tensor: onnx.TensorProto, size: int) -> bytes:
+        extent = Extent.of(tensor, self.model)
+        if extent.length != size:
+            raise extent.misfit(_disagreement(tensor, extent.length, size, "bytes"))
+        if extent.path not in self.files:
+            self.files[extent.path] = None
+            self.stored_bytes += extent.size
+        self._spend(size)
+        return extent.read()
 
-    def _locate(self, location: str) -> Path:
-        if self.model is None:
-            raise ModelError(f"it is stored in the external file {location!r}, so load the model by its path")
-        relative, path = PurePath(location), self.model.parent / location
-        # A download cache links a model and its data to files that lie side by side elsewhere.
-        folders = self.model.parent.resolve(), self.model.resolve().parent
-        if relative.anchor or ".." in relative.parts or not any(map(path.resolve().is_relative_to, folders)):
-            raise ModelError(f"the external file {location!r} is outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"the external file {path} is missing")
-        return path
+    def _spend(self, size: int) -> None:
+        """Sparse tensors grow, and so do those that share bytes or lie in a function with many callers."""
+        self.decoded_bytes += size
+        self.limits.check_decompressed(self.decoded_bytes, self.stored_bytes)
 
 
-def _check_shape(shape: tuple[int, ...]) -> None:
-    if min(shape, default=0) < 0 or math.prod(shape) > MAX_SIZE:
-        raise ValueError(f"{list(shape)} is no shape")
+def _count(shape: Sequence[int]) -> int:
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) > MAX_SIZE:
+        raise ValueError(f"{brief(list(shape))} is no shape")
+    return math.prod(shape)
+
+
+def _disagreement(tensor: onnx.TensorProto, held: int, needed: int, unit: str) -> str:
+    return f"its shape {list(tensor.dims)} needs {needed} {unit}, but it has {held}"
+
+
+def _require_size(tensor: onnx.TensorProto, held: int, needed: int, unit: str) -> None:
+    if held != needed:
+        raise ValueError(_disagreement(tensor, held, needed, unit))

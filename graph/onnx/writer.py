@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 from graph.errors import ModelError, OptionError
 from graph.inference import annotate
 from graph.ir import Constant, Graph, Node, Result, Value
+from graph.limits import UNLIMITED
 from graph.onnx.protos import attribute_proto, first_opset, type_proto
 from graph.primitives.elementwise import FLOAT_FUNCTIONS
 from graph.registry import AFTER, PYTHON, Primitive
@@ -46,7 +47,7 @@ def write_onnx(graph: Graph, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
         raise ModelError("only a source graph can be written, not a lowered one")
     if graph.metadata.get("variables"):
         raise ModelError("ONNX has no variables: make the state an input and an output")
-    annotate(graph)
+    annotate(graph, UNLIMITED)
     inputs = [parameter.name for parameter in graph.parameters]
     writer = Writer({"": max(opset, OLDEST_OPSET)}, Counter([*inputs, *graph.output_names]))
     wanted = {

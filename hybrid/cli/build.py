@@ -7,7 +7,7 @@ from attrs import asdict
 from hybrid.builder import HybridModelBuilder
 from hybrid.cli.common import add_model, add_options, options_of, print_json, say
 from hybrid.model import Variant
-from hybrid.options import DEFINITIONS
+from hybrid.options import DEFINITIONS, LIMITS
 from hybrid.packed.api import save
 from hybrid.packed.keys import from_file
 from hybrid.packed.sources import read_model
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="OUT.hybrid", help="the file to write")
     parser.add_argument("--model_key_file", "--model-key-file", metavar="FILE", help="the key of MODEL")
     parser.add_argument("--decrypt", action="store_true", help="write an encrypted MODEL without a key")
-    add_options(parser, DEFINITIONS.keys() - {"threads", "executor"})
+    add_options(parser, DEFINITIONS.keys() - {"threads", "executor", *LIMITS})
 
 
 def main(args: argparse.Namespace) -> None:

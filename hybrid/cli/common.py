@@ -11,7 +11,7 @@ from typing import Any
 
 from graph.analysis.text import printable
 from hybrid.network import Network, load
-from hybrid.options import DEFINITIONS
+from hybrid.options import DEFINITIONS, LIMITS
 from hybrid.packed.keys import add_key, key_of
 
 BAR_WIDTH = 30
@@ -24,17 +24,20 @@ def positive(text: str) -> int:
 
 
 def add_model(parser: argparse.ArgumentParser, *, builds: bool = True) -> None:
-    """The model, `--json`, and the options of `load` if the command `builds` a plan."""
+    """The model, `--json`, the limits, and the options of `load` if the command `builds` a plan."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx or .hybrid file")
     parser.add_argument("--graph", metavar="NAME", help="which graph of a .hybrid file (default: the first)")
     add_key(parser)
     parser.add_argument("--json", action="store_true", help="report as JSON")
+    add_options(parser, LIMITS, "limits")
     if builds:
-        add_options(parser, DEFINITIONS.keys() - {"enable_compress_weight", "compress_weight_conf"})
+        add_options(parser, DEFINITIONS.keys() - {"enable_compress_weight", "compress_weight_conf", *LIMITS})
 
 
-def add_options(parser: argparse.ArgumentParser, chosen: Container[str]) -> None:
-    add = parser.add_argument_group("options of the build").add_argument
+def add_options(
+    parser: argparse.ArgumentParser, chosen: Container[str], title: str = "options of the build"
+) -> None:
+    add = parser.add_argument_group(title).add_argument
     for name, option in DEFINITIONS.items():
         if option.form and name in chosen:
             flags = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))

@@ -8,6 +8,7 @@ from hybrid.cli.common import add_model, options_of, print_json, say
 from hybrid.cli.request import Request, add_request
 from hybrid.inputs import describe
 from hybrid.network import read_graph
+from hybrid.options import limits_among
 
 HELP = "write inner values to files"
 
@@ -25,7 +26,9 @@ def main(args: argparse.Namespace) -> None:
     from hybrid.inspection import dump
 
     options = options_of(args)
-    graph = read_graph(args.model, key=options.pop("key", None), graph=options.pop("graph", None))
+    graph = read_graph(
+        args.model, key=options.pop("key", None), graph=options.pop("graph", None), **limits_among(options)
+    )
     request = Request.of(args, describe(graph.parameters, ()))
     with request.running():
         index = dump(graph, request.feeds, args.folder, args.value, text=args.text, **options)

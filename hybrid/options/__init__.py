@@ -13,6 +13,7 @@ from attrs import evolve, field, fields, frozen
 from graph.approximation import ApproximatingTracer
 from graph.errors import OptionError
 from graph.ir import Graph
+from graph.limits import DEFAULTS, Limits
 from graph.python import PythonOp, embedded_ops
 from hybrid.log import LEVELS
 from hybrid.options import values
@@ -32,9 +33,20 @@ from hybrid.options.shapes import (
 from hybrid.options.values import positive, suggestion
 from hybrid.ranges import Ranges, parse_ranges, write_ranges
 
-__all__ = ["DEFINITIONS", "GEARS", "Definition", "Options", "positive", "suggestion"]
+__all__ = [
+    "DEFINITIONS",
+    "GEARS",
+    "LIMITS",
+    "Definition",
+    "Options",
+    "limits_among",
+    "limits_of",
+    "positive",
+    "suggestion",
+]
 
 GEARS = (BATCH, IMAGE, DIMS)
+LIMITS = tuple(limit.name for limit in fields(Limits))
 FORMATS = ("ND", "NCHW", "NHWC", "CHWN", "NCDHW", "NDHWC")
 PRECISIONS = (
     "must_keep_origin_dtype",
@@ -96,6 +108,11 @@ def _gears(option: str, form: str, help: str) -> Any:
 def _setting(default: Any, *arguments: Any, **settings: Any) -> Any:
     """An option of one load or one save, which is no part of the model."""
     return _option(default, *arguments, shapes_plan=False, write=None, **settings)
+
+
+def _limit(default: int | None, help: str) -> Any:
+    """No file holds one, so a model cannot raise its own. It keys the cache, so that a lower one is enforced."""
+    return _option(default, values.integer(1), "N", f"the most {help}", int, write=None)
 
 
 @frozen
@@ -163,6 +180,11 @@ class Options:
     device: str = _option("cpu", values.one_of("cpu"), write=None)
     ops: tuple[tuple[str, PythonOp], ...] = _option((), values.python_operators, write=None)
     shard: tuple[int, int] | None = _option(None, values.shard, write=None)
+    max_depth: int = _limit(DEFAULTS.max_depth, "levels of subgraphs and calls")
+    max_nodes: int = _limit(DEFAULTS.max_nodes, "nodes in the model")
+    max_expanded_nodes: int = _limit(DEFAULTS.max_expanded_nodes, "nodes that expanding calls and loops adds")
+    max_constant_bytes: int | None = _limit(None, "bytes in a tensor that constants alone determine")
+    max_decompressed_bytes: int | None = _limit(None, "bytes of weights, once they are decoded")
     rank_timeout: float = _setting(300.0, values.seconds)
     threads: int | None = _setting(None, values.integer(1), "N", "the most that a run uses", int)
     max_run_bytes: int | None = _setting(
@@ -200,9 +222,14 @@ class Options:
                 )
         return {}
 
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{name: getattr(self, name) for name in LIMITS})
+
     def lowering(self) -> dict[str, Any]:
         """The keyword arguments that these options give `graph.lower.lower`."""
         settings: dict[str, Any] = {"rewrite": self.opt_level > 0, "without": self.disable_rewrites}
+        settings["limits"] = self.limits
         if self.op_select_implmode == "high_performance":
             settings["tracer"] = partial(ApproximatingTracer, only=self.optypelist_for_implmode)
         return settings
@@ -232,13 +259,29 @@ DEFINITIONS: dict[str, Definition] = {
 }
 
 
+def limits_of(given: Mapping[str, Any]) -> Limits:
+    """For what only reads a model, and so takes no other option."""
+    for name in given.keys() - LIMITS:
+        raise OptionError(
+            f"unknown option {name!r}{suggestion(name, LIMITS)}; the limits are {', '.join(LIMITS)}"
+        )
+    return Options.parse(given).limits
+
+
+def limits_among(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in LIMITS if name in given}
+
+
 def _parse(name: str, value: Any) -> Any:
+    value = values.plain(name, value)
     try:
         return DEFINITIONS[name].parse(value)
     except OptionError:
         raise
     except ValueError as error:
         raise OptionError(f"{name} must be {error}, not {value!r}") from None
+    except RecursionError:
+        raise OptionError(f"{name} nests too deeply") from None
 
 
 def _check_conflicts(stated: Mapping[str, Any]) -> None:

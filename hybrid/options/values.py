@@ -7,17 +7,35 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from executors.collective.channel import place
 from graph import rewrites
 from graph.errors import OptionError
 from graph.python import PythonOp, op
 
 OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "UINT8": "uint8"}
+MAX_DEPTH, MAX_BITS = 16, 512
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     nearest = get_close_matches(str(name), list(known), 1)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def plain(name: str, value: Any, depth: int = 0) -> Any:
+    """With lists in place of NumPy's arrays. It refuses what no option takes and no message could show."""
+    if depth > MAX_DEPTH:
+        raise OptionError(f"{name} nests too deeply")
+    if isinstance(value, int) and value.bit_length() > MAX_BITS:
+        raise OptionError(f"{name} holds an integer of more than {MAX_BITS} bits")
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if type(value) in (list, tuple):
+        return type(value)(plain(name, item, depth + 1) for item in value)
+    if type(value) is dict:
+        return {key: plain(name, item, depth + 1) for key, item in value.items()}
+    return value
 
 
 def is_whole(value: Any) -> bool:

@@ -11,7 +11,7 @@ from attrs import evolve
 from graph.errors import OptionError
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
-from hybrid.options import DEFINITIONS, Options
+from hybrid.options import DEFINITIONS, LIMITS, Options
 from hybrid.packed.keys import Key
 from hybrid.packed.sources import read_model
 from hybrid.store import came_encrypted
@@ -59,7 +59,7 @@ def save(
     """
     from hybrid.packed.saving import write  # a process that only loads does without it
 
-    for name in options.keys() & DEFINITIONS.keys() - _OF_STORAGE:
+    for name in options.keys() & DEFINITIONS.keys() - {*_OF_STORAGE, *LIMITS}:
         if DEFINITIONS[name].write is None:
             raise OptionError(f"a file does not keep the option {name}: give it to load")
     sources = source if isinstance(source, Mapping) else {DEFAULT_NAME: source}

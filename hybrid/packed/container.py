@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graph.errors import ModelError
+from graph.impostors import refuse_impostor
 from hybrid.packed.cipher import ALIGNMENT, OVERHEAD, Cipher, Forged, aligned_buffer, derive, steps
 from hybrid.packed.fields import each, expect, from_json, natural, pick, to_json, well_formed
 from hybrid.packed.keys import Key, fetch
@@ -146,10 +147,7 @@ class Reader:
 
     def _open(self, key: Key | None) -> None:
         header = bytes(self._read(0, min(self.size, HEADER_BYTES)))
-        if not header:
-            raise ModelError(f"{self.label} is empty")
-        if header.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{self.label} is a Git LFS pointer: fetch the file with `git lfs pull`")
+        refuse_impostor(self.label, header)
         if not MAGIC.startswith(header[: len(MAGIC)]):
             raise ModelError(f"{self.label} is no {SUFFIX} file: it does not start with the magic number")
         if (version := int.from_bytes(header[8:12], "little")) > VERSION:

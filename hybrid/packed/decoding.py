@@ -10,13 +10,14 @@ from attrs import Factory, define
 
 from graph.dims import MAX_SIZE, Dim, Symbol
 from graph.ir import Constant, Graph, Node, Origin, Parameter, Result, Value
+from graph.limits import MAX_RANK, Limits
 from graph.python import PythonOp, Signature
 from graph.recorder import Storage
 from graph.registry import AFTER, PYTHON, Operator, operator
 from graph.types import STRING, Array, OptionalType, SequenceType, TensorType, Type, UnknownType
 from hybrid.packed import vocabulary
 from hybrid.packed.fields import each, expect, natural, optional, pick
-from hybrid.packed.weights import MAX_RANK, read_dtype, read_shape
+from hybrid.packed.weights import read_dtype, read_shape
 
 PYTHON_DOMAIN = "python::"
 CHECKED_TASKS = ("kernel", "collective")
@@ -109,23 +110,21 @@ class Decoder:
     """Decodes one model. `tensor` gives a stored tensor by its number."""
 
     tensor: Callable[[Any], Array]
+    limits: Limits
     _graphs: list[Graph] = Factory(list)
     _functions: list[PythonOp] = Factory(list)
-    _unfolded: dict[Graph, int] = Factory(dict)
-    _depths: dict[Graph, int] = Factory(dict)
 
     def model(self, entry: Mapping[str, Any]) -> Graph:
         if entry["opset"] != vocabulary.OPSET:
             raise ValueError(f"its operators follow opset {entry['opset']!r}, not {vocabulary.OPSET}")
         read_tasks(entry)
         self._functions = list(map(_function, each(entry["functions"], dict)))
-        for item in each(entry["graphs"], dict):
+        graphs = each(entry["graphs"], dict)
+        self.limits.check_nodes(sum(len(item["nodes"]) for item in graphs))
+        for item in graphs:
             self._graphs.append(self._graph(item))
         graph = pick(self._graphs, len(self._graphs) - 1, "graph")
-        if self._unfolded[graph] > max(
-            vocabulary.MAX_UNFOLDED_NODES, sum(len(g.nodes) for g in self._graphs)
-        ):
-            raise ValueError(f"its calls unfold into more than {vocabulary.MAX_UNFOLDED_NODES} nodes")
+        self.limits.check_graph(graph)
         for parameter, type_ in zip(graph.parameters, expect(entry["input_types"], list), strict=True):
             parameter.type = decode_type(type_)
         graph.metadata = _provenance(expect(entry["onnx"], dict))
@@ -152,19 +151,13 @@ class Decoder:
             nodes.append(self._node(item, values))
             values += nodes[-1].outputs
         outputs = each(entry["outputs"], dict)
-        graph = Graph(
+        return Graph(
             expect(entry["name"], str),
             parameters,
             nodes,
             [pick(values, output["value"], "value") for output in outputs],
             tuple(expect(output["name"], str) for output in outputs),
         )
-        inner = [subgraph for node in nodes for subgraph in node.subgraphs]
-        self._unfolded[graph] = len(nodes) + sum(self._unfolded[subgraph] for subgraph in inner)
-        self._depths[graph] = max((self._depths[subgraph] + 1 for subgraph in inner), default=0)
-        if self._depths[graph] > vocabulary.MAX_DEPTH:
-            raise ValueError(f"its graphs nest more than {vocabulary.MAX_DEPTH} deep")
-        return graph
 
     def _node(self, entry: Mapping[str, Any], values: Sequence[Value]) -> Node:
         callee: Operator | Graph

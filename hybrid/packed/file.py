@@ -14,7 +14,7 @@ from graph import rewrites
 from graph.errors import ModelError, OptionError
 from graph.ir import Graph
 from graph.types import Array
-from hybrid.options import DEFINITIONS, Options, suggestion
+from hybrid.options import DEFINITIONS, Options, limits_of, suggestion
 from hybrid.packed.container import Reader
 from hybrid.packed.fields import each, expect, from_json, pick, well_formed
 from hybrid.packed.keys import Key
@@ -37,11 +37,18 @@ class PackedFile:
     """An open `.hybrid` file. Where a method takes the `name` of a graph, the default is the first.
 
     It reads each weight once, so all the graphs that it gives share them. They outlive the file.
+    `limits` are those of `load`.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str] | bytes, *, key: Key | None = None, decode: Decode | None = None
+        self,
+        source: str | os.PathLike[str] | bytes,
+        *,
+        key: Key | None = None,
+        decode: Decode | None = None,
+        **limits: int,
     ) -> None:
+        self._limits = limits_of(limits)
         self.reader = Reader(source if isinstance(source, bytes) else Path(source), key)
         self._decode = decode
         try:
@@ -99,7 +106,10 @@ class PackedFile:
         from hybrid.packed.weights import WeightReader
 
         return WeightReader(
-            self.reader, from_json(self.reader.block(self.reader.manifest["weights"])), self._decode
+            self.reader,
+            from_json(self.reader.block(self.reader.manifest["weights"])),
+            self._decode,
+            self._limits,
         )
 
     def _tensor(self, number: Any) -> Array:
@@ -116,7 +126,7 @@ class PackedFile:
 
         name = self.resolve(name)
         with well_formed(self.reader.label):
-            graph = Decoder(self._tensor).model(self._document(name))
+            graph = Decoder(self._tensor, self._limits).model(self._document(name))
             self.reader.check_the_rest()
         if self.metadata:
             graph.metadata["user"] = self.metadata

@@ -122,7 +122,7 @@ def write(
         if entry.plan is not None and entry.plan.tasks:
             document["tasks"] = _task_index(entry.graph, entry.plan)
         with well_formed(f"graph {name!r}"):  # never save what cannot be opened
-            Decoder(weights.array).model(document)
+            Decoder(weights.array, entry.options.limits).model(document)
         documents[name] = {"name": name} | document
         weights.group += 1
     with replacing(path) as file:

@@ -13,7 +13,8 @@ from attrs import frozen
 
 from graph.errors import ModelError, OptionError
 from graph.ir import Graph
-from hybrid.options import GEARS, Options
+from graph.limits import Limits
+from hybrid.options import GEARS, Options, limits_among
 from hybrid.packed.container import is_packed, refuse_key
 from hybrid.packed.file import PackedFile
 from hybrid.packed.keys import Key
@@ -66,17 +67,20 @@ def opened(source: Any, given: Mapping[str, Any]) -> Iterator[tuple[Any, Options
     key: Key | None = options.pop("key", None)
     name: str | None = options.pop("graph", None)
     if is_packed(source):
-        with PackedFile(source, key=key) as file:
+        with PackedFile(source, key=key, **limits_among(options)) as file:
             packed = Packed(file, file.resolve(name))
             yield packed, packed.options(options)
         return
     refuse_key(str(source) if isinstance(source, Path) else "the model", key)
     if name is not None:
         raise OptionError("graph= chooses among the graphs of a .hybrid file, which this model is not")
-    yield source, Options.parse(options)
+    parsed = Options.parse(options)
+    if isinstance(source, Graph):
+        parsed.limits.check_graph(source)
+    yield source, parsed
 
 
-def graph_of(source: Any) -> Graph:
+def graph_of(source: Any, limits: Limits) -> Graph:
     """The graph of what `opened` gave."""
     if isinstance(source, Graph):
         return source
@@ -84,10 +88,10 @@ def graph_of(source: Any) -> Graph:
         return source.file.graph(source.name)
     from graph.onnx.reader import read_onnx  # slow to import, and a warm load does without it
 
-    return read_onnx(source)
+    return read_onnx(source, limits)
 
 
 def read_model(source: Any, **options: Any) -> tuple[Graph, Options]:
     """The graph of any source, and the options that `load` would build it with."""
     with opened(source, options) as (found, parsed):
-        return graph_of(found), parsed
+        return graph_of(found, parsed.limits), parsed

@@ -51,10 +51,6 @@ PROVENANCE: dict[str, type] = {
 # In any domain, an operator of one of these names that Hybrid does not define passes its operand through.
 GRADIENT_MARKERS = frozenset(("PreventGradient", "SetGrad", "StopGradient"))
 
-MAX_DEPTH = 64
-# Calls can multiply a few nodes into more than any build could get through.
-MAX_UNFOLDED_NODES = 1 << 20
-
 
 def is_internal(op: str) -> bool:
     """Whether the name may change in any release, which keeps it out of files."""

@@ -13,6 +13,7 @@ from attrs import Factory, define, frozen
 from graph.dims import MAX_SIZE
 from graph.dtypes import code_of, dtype_of
 from graph.errors import ModelError, OptionError
+from graph.limits import DECOMPRESSED, MAX_RANK, Limits
 from graph.types import BOOL, STRING, Array, DType
 from hybrid.packed import codings
 from hybrid.packed.codings import BITS, CUSTOM, RAW, ZSTD, bytes_of
@@ -22,9 +23,6 @@ from hybrid.packed.fields import each, expect, natural, pick
 Encode: TypeAlias = Callable[[str, Array], bytes | None]
 Decode: TypeAlias = Callable[[bytes, DType, tuple[int, ...]], Array]
 
-MAX_RANK = 64
-# A reader refuses a file whose chunks would take more than this many times its size, plus the allowance.
-MAX_EXPANSION, ALLOWANCE = 256, 64 << 20
 # About what it costs to describe a chunk, which a tensor must save to deserve one of its own.
 CHUNK_OVERHEAD = 256
 
@@ -129,7 +127,8 @@ class WeightWriter:
             self.stored_bytes += array.nbytes if coded is None else len(coded[1])
         for number, arrays in members.items():
             chunks[number]["block"] = writer.add(map(bytes_of, arrays))
-        least = (sum(chunk["size"] for chunk in chunks) - ALLOWANCE) // MAX_EXPANSION + 1
+        allowance, ratio = DECOMPRESSED  # a smaller file would not open under the default limits
+        least = (sum(chunk["size"] for chunk in chunks) - allowance) // ratio + 1
         if writer.size < least:
             writer.add([memoryview(bytes(least - writer.size))])
         return {"chunks": chunks, "tensors": tensors}
@@ -138,7 +137,9 @@ class WeightWriter:
 class WeightReader:
     """Checks the tables at once. Each chunk is read when it is first wanted, and then kept."""
 
-    def __init__(self, reader: Reader, tables: Mapping[str, Any], decode: Decode | None) -> None:
+    def __init__(
+        self, reader: Reader, tables: Mapping[str, Any], decode: Decode | None, limits: Limits
+    ) -> None:
         self._reader, self._decode = reader, decode
         self._chunks = each(tables["chunks"], dict)
         self._arrays: dict[int, Array] = {}
@@ -158,8 +159,7 @@ class WeightReader:
             raise ValueError("its tensors do not fill their chunks")
         if len({natural(chunk["block"]) for chunk in self._chunks}) < len(self._chunks):
             raise ValueError("two chunks share a block")
-        if sum(filled) > ALLOWANCE + MAX_EXPANSION * reader.size:
-            raise ValueError(f"its {reader.size} bytes claim to hold {sum(filled)} bytes of weights")
+        limits.check_decompressed(sum(filled), reader.size)
 
     def chunk(self, weight: Weight) -> Array:
         if weight.chunk not in self._arrays:

@@ -120,7 +120,7 @@ def test_a_file_cannot_reach_internal_operators(parts, op):
         hybrid.load(parts.write())
 
 
-@pytest.mark.parametrize(("calls", "problem"), [(2, "unfold into more than"), (1, "nest more than 64 deep")])
+@pytest.mark.parametrize(("calls", "problem"), [(2, "max_expanded_nodes"), (1, "max_depth")])
 def test_calls_cannot_multiply_or_nest_without_bound(parts, calls, problem):
     graphs = parts.model["graphs"]
     for _ in range(100 // calls):
@@ -135,7 +135,7 @@ def test_calls_cannot_multiply_or_nest_without_bound(parts, calls, problem):
 @pytest.mark.parametrize(
     ("size", "problem"),
     [
-        (1 << 40, "claim to hold 1099511627776 bytes"),
+        (1 << 40, "claims to hold 1,099,511,627,776 bytes"),
         (4095, "longer than its shape"),
         (4097, "shorter than its shape"),
     ],
