@@ -8,7 +8,7 @@ from attrs import Factory, define, evolve
 
 from graph.errors import ModelError
 from graph.ir import Constant, Graph, Node, Parameter, Value
-from graph.limits import UNLIMITED, Budget, Limits, within_means
+from graph.limits import UNLIMITED, Limits, Usage, within_means
 from graph.tracer import Tracer
 from graph.types import plain
 from graph.var import Var
@@ -18,7 +18,7 @@ from graph.var import Var
 class Inference:
     """Assumes nothing that a guard would have to check, beyond the declared types."""
 
-    tracer: Tracer = Factory(lambda: Tracer(budget=Budget(UNLIMITED)))
+    tracer: Tracer = Factory(lambda: Tracer(usage=Usage(UNLIMITED)))
     lowered: dict[Value, Var] = Factory(dict)
 
     def visit(self, node: Node) -> None:
@@ -34,7 +34,7 @@ class Inference:
 
 def annotate(graph: Graph, limits: Limits) -> None:
     """Fills in the result types of the graph's own nodes. Those that cannot be inferred stay unknown."""
-    inference = Inference(Tracer(budget=Budget(limits)))
+    inference = Inference(Tracer(usage=Usage(limits)))
     for node in graph.nodes:
         with suppress(ModelError), within_means():
             inference.visit(node)

@@ -122,7 +122,7 @@ def _literal_bytes(type_: Type) -> int:
 
 
 @define(eq=False)
-class Budget:
+class Usage:
     """What one tracing pass has used of its limits."""
 
     limits: Limits = DEFAULTS

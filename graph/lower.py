@@ -12,7 +12,7 @@ from graph import dims
 from graph.dims import Call, Dim, Symbol
 from graph.errors import ModelError, NodeError, ShapeError
 from graph.ir import Constant, Graph, Parameter
-from graph.limits import DEFAULTS, Budget, Limits
+from graph.limits import DEFAULTS, Limits, Usage
 from graph.tracer import Tracer
 from graph.types import TensorType, Type, symbols_of
 from graph.var import Var
@@ -38,7 +38,7 @@ def lower(
     """
     given = declared = [parameter.type for parameter in graph.parameters] if types is None else list(types)
     while True:
-        b = tracer(optimistic, rewrite=rewrite, without=without, prefix=prefix, budget=Budget(limits))
+        b = tracer(optimistic, rewrite=rewrite, without=without, prefix=prefix, usage=Usage(limits))
         b.scope.parameters = [evolve(p, type=t) for p, t in zip(graph.parameters, given, strict=True)]
         own = frozenset[Symbol]().union(*map(symbols_of, given)).difference(bound)
         b.scope.binds = sorted(own, key=lambda symbol: symbol.name)

@@ -21,7 +21,7 @@ from graph import dims, rewrites, symbolic
 from graph.dims import MAX_SIZE, Dim, Expr, Shape, Symbol
 from graph.errors import ModelError, NeedsValue, ShapeError
 from graph.ir import Check, Constant, Graph, Node, Origin, Result, Value
-from graph.limits import Budget
+from graph.limits import Usage
 from graph.registry import AFTER, KERNEL_ERRORS, PYTHON, Composite, Operator, Primitive, operator
 from graph.scope import Scope, live_nodes
 from graph.types import INT64, Array, TensorType, Type, UnknownType, is_float, plain, symbols_of
@@ -56,7 +56,7 @@ class Tracer(Emitter):
     rewrite: bool = True
     without: Collection[str] = ()  # the rewrites that are turned off
     prefix: str = "?"  # of the symbols that it makes
-    budget: Budget = Factory(Budget)
+    usage: Usage = Factory(Usage)
     scope: Scope = Factory(Scope)
     origin: Origin = Factory(Origin)
     assumed: list[Check] = Factory(list)
@@ -180,7 +180,7 @@ class Tracer(Emitter):
         def find(value: Value) -> Var:
             if isinstance(value, Constant) and value not in known:
                 if is_array := isinstance(value.data, np.ndarray):
-                    self.budget.add_weight(value.data)
+                    self.usage.add_weight(value.data)
                 known[value] = self.constant(value.data) if is_array else Var(self, value)
             return known[value]
 
@@ -211,7 +211,7 @@ class Tracer(Emitter):
             if len(results) < len(node.outputs):
                 raise ShapeError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
             if self.draw is None:
-                self.budget.add_node((v.value for v in operands if v is not None), [v.value for v in results])
+                self.usage.add_node((v.value for v in operands if v is not None), [v.value for v in results])
             return results
         except (ModelError, TypeError, AttributeError, *KERNEL_ERRORS) as error:
             if hasattr(error, "origin"):
@@ -315,7 +315,7 @@ class Tracer(Emitter):
             return sum(size for size in sizes if isinstance(size, int))
 
         is_modest = elements(types) <= 2 * elements([value.type for value in given]) + FOLD_ALLOWANCE
-        return not op.effect and is_modest and self.budget.may_fold(types)
+        return not op.effect and is_modest and self.usage.may_fold(types)
 
     def emit(
         self, op: Operator, operands: Sequence[Any], attributes: dict[str, Any], types: Sequence[Type]

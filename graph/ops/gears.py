@@ -27,10 +27,10 @@ def gears(
     listed = ", ".join(str(list(gear)) for gear in sizes)
     b.require(sum(matches), f"the open sizes are {{}}, but the gears are {listed}", given)
     made: list[list[Var]] = []
-    used = b.budget.nodes, b.budget.folded_bytes
+    used = b.usage.nodes, b.usage.folded_bytes
 
     def branch(gear: tuple[int, ...]) -> list[Var]:
-        b.budget.nodes, b.budget.folded_bytes = used  # the limits are for each gear
+        b.usage.nodes, b.usage.folded_bytes = used  # the limits are for each gear
         fixed = list(operands)
         for k in {k for k, _ in axes}:
             literal = {axis: size for (owner, axis), size in zip(axes, gear, strict=True) if owner == k}

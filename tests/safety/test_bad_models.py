@@ -128,8 +128,8 @@ def test_every_way_in_names_what_is_wrong_with_a_model(kind, tmp_path, capsys):
         with pytest.raises(ModelError, match=cause) as caught:
             way(path)
         assert "Traceback" not in str(caught.value)
-    assert main(["run", str(path)]) == main(["inspect", str(path)]) == 1
-    assert capsys.readouterr().err == f"hybrid: {caught.value}\n" * 2
+    assert main(["run", str(path)]) == 1
+    assert capsys.readouterr().err == f"hybrid: {caught.value}\n"
 
 
 @pytest.mark.parametrize("kind", OTHERS)

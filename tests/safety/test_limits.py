@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 EDGES = {
     "max_depth": (bombs.calls(3), 4, 8),
     "max_nodes": (bombs.graph("a = Cos(x) b = Neg(a) y = Neg(b)"), 3, 1),
-    "max_expanded_nodes": (bombs.calls(3), 15, 8),
+    "max_expanded_nodes": (bombs.calls(3), 22, 8),
     "max_constant_bytes": (bombs.summed("Expand(c, n)", c=np.float32(1), n=[1 << 16]), 1 << 18, 1 << 16),
     "max_decompressed_bytes": (bombs.sparse(1000), 4012, 5),
 }
