@@ -121,7 +121,7 @@ def _value(rng, type_, known, sizes):
 
 
 def load(source, **options):
-    return hybrid.load(source, **options)
+    return hybrid.load(source, **{"max_run_bytes": RUN_BYTES} | options)
 
 
 def exercise(rng, network, known, show):
