@@ -24,6 +24,11 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def spare_adders(self) -> bool:
+        """Whether it adds vectors beside its multiply-adds at no cost, and has the registers to use that."""
+        return self.cpu in ("znver4", "znver5") and self.lanes == 16
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -3,6 +3,7 @@ an epilogue turns that block into the values that are stored."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from attrs import define, field
@@ -86,6 +87,14 @@ class Blocked(Kernel):
     def epilogue_cycles(self) -> Dim:
         return self.result.size * effort(self.epilogue.scalars, self.epilogue.axes[-1][0]) // 16
 
+    def _reader(
+        self, code: Code, block: Reg, stride: int, row: Reg, start: Reg
+    ) -> Callable[[Point, Reg], Reg]:
+        """Gives the results at a column, in one row of a block."""
+        kind = KINDS[self.result.dtype]
+        line = block.at(row * stride - start, kind)
+        return lambda point, column: code.f.load(line.at(column, kind), kind, point.lanes, point.mask)
+
     def emit_epilogue(
         self,
         code: Code,
@@ -98,7 +107,7 @@ class Blocked(Kernel):
         multiple: int,
     ) -> None:
         """`block` holds `rows` rows from `row`, or just that one, and the columns from `start` to `stop`."""
-        stage, kind = self.epilogue, KINDS[self.result.dtype]
+        stage = self.epilogue
         (taken,) = (x for x in loads(stage.sources) if x.buffer is self.result)
         sweep, axes = Sweep.over(code, *stage.axes[-1], stage.scalars), stage.axes[:-1]
         with (
@@ -106,11 +115,10 @@ class Blocked(Kernel):
             if rows is None
             else traverse(code, axes, row, row + rows) as (bindings, flat)
         ):
-            line = block.at((flat - row) * stride - start, kind)
+            read = self._reader(code, block, stride, flat - row, start)
 
             def body(point: Point) -> None:
-                place = line.at(point.bindings[sweep.axis], kind)
-                point.values[taken] = code.f.load(place, kind, point.lanes, point.mask)
+                point.values[taken] = read(point, point.bindings[sweep.axis])
                 perform(point, stage.stores, self.private)
 
             sweep.run(

@@ -7,7 +7,8 @@ so that it fills the table of row addresses once and runs the epilogue along who
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -152,7 +153,6 @@ class Contraction(Blocked):
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
-        taps = (self._tap_count, f.symbol(zeros) if zeros else f.const(0, PTR)) if self.taps else ()
         height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
         axes = (*self.batch, (block, self.row_blocks), (group, self.groups), (panel, self.panels))
@@ -165,12 +165,12 @@ class Contraction(Blocked):
             position.set(item + (last - at[panel]))
             row, rows = self.row_range(code, at[block])
             self._fill_table(code, table, at, at[group] * code.dim(self.depth), row, rows, zeros)
+            multiply = self._multiplying(code, table, rows, f.symbol(zeros) if zeros else f.const(0, PTR))
             with f.range(at[panel], last, together) as first:
                 stop = last.min(first + together)
                 with f.range(first, stop) as index:
                     place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
-                    panels_here = self._panel(code, at, at[group], index, stale)
-                    self._multiply(code, table, rows, *panels_here, (place, together * tile.columns, *taps))
+                    multiply(*self._panel(code, at, at[group], index, stale), place, together * tile.columns)
                 start, offset = first * tile.columns, at[group] * columns
                 flat = code.dim(dense_offset(self.batch), at) * height + row
                 span = offset + start, offset + columns.min(stop * tile.columns)
@@ -180,23 +180,29 @@ class Contraction(Blocked):
     def _aligned_to(self) -> int:
         return math.gcd(self.tile.columns, *(scale for _, scale in dims.terms_of(self.columns)))
 
+    def _multiplying(
+        self, code: Code, table: Reg, rows: Reg, zeros: Reg
+    ) -> Callable[[Reg, Reg, Reg, int], None]:
+        """Multiplies a block of rows by `(panel, next panel, sums, stride of the sums)`."""
+        return partial(self._multiply, code, table, rows, (self._tap_count, zeros) if self.taps else ())
+
     def _multiply(
-        self, code: Code, table: Reg, rows: Reg, panel: Reg, following: Reg, rest: Sequence[Operand]
+        self,
+        code: Code,
+        table: Reg,
+        rows: Reg,
+        taps: Sequence[Operand],
+        panel: Reg,
+        following: Reg,
+        *sums: Operand,
     ) -> None:
         """Narrow weights are widened in registers for a few rows, and once into scratch memory for many."""
         f, tile = code.f, self.tile
         steps = code.dim(dims.ceildiv(self.depth, tile.group))
 
         def run(tile: Tile, panel: Reg) -> None:
-            f.call(
-                multiplier(f.module, tile, has_taps=bool(self.taps)),
-                table,
-                rows,
-                steps,
-                panel,
-                following,
-                *rest,
-            )
+            function = multiplier(f.module, tile, has_taps=bool(taps))
+            f.call(function, table, rows, steps, panel, following, *sums, *taps)
 
         def widen_first() -> None:
             assert self.scratch is not None
@@ -210,10 +216,14 @@ class Contraction(Blocked):
             f.const(1, BIT) if tile == tile.widened else few, lambda: run(tile.direct, panel), widen_first
         )
 
+    @property
+    def _panel_bytes(self) -> Dim:
+        return self.tile.bytes_for(dims.ceildiv(self.depth, self.tile.group) * self._tap_count)
+
     def _panel(self, code: Code, at: Bindings, group: Reg, index: Reg, stale: Reg | None) -> tuple[Reg, Reg]:
         """The address of a panel, and of the one to prefetch."""
         tile = self.tile
-        size = code.dim(tile.bytes_for(dims.ceildiv(self.depth, tile.group) * self._tap_count))
+        size = code.dim(self._panel_bytes)
         if self.packed is not None:
             panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
             return panel, panel.at(size)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from executors.native.kernels.arithmetic import KINDS
+from executors.native.kernels.balance import STEPS
 from executors.native.kernels.tile import LINE, Tile
 from executors.native.llvm.function import Cell, Function, Module
 from executors.native.llvm.values import BIT, F32, I32, I64, PTR, U32, Operand, Reg
@@ -72,6 +73,13 @@ def _each_step(tile: Tile, panel: Reg, steps: Reg, ahead: Cell, pace: Operand, v
                     visit(block * tile.block + word * each, k, weights)
         return
 
+    if tile.paired:
+        with f.range(0, steps, STEPS) as index:
+            fetch(STEPS * tile.step_bytes // LINE)
+            place = panel.at(index * tile.step_bytes)
+            visit(index, 0, [tile.read(place, v) for v in range(STEPS * tile.vectors)])
+        return
+
     def step(index: Reg, offset: int) -> None:
         place = panel.at(index * tile.step_bytes).at(offset * tile.step_bytes)
         visit(index, offset, [tile.read(place, v) for v in vectors])
@@ -83,6 +91,12 @@ def _each_step(tile: Tile, panel: Reg, steps: Reg, ahead: Cell, pace: Operand, v
             step(index, offset)
     with f.range(whole, steps) as index:
         step(index, 0)
+
+
+def _broadcast(line: Reg, offset: int, lanes: int) -> Reg:
+    """LLVM would choose `vbroadcastss`, which takes a turn on an adder in AMD's processors, as this does not."""
+    text = f'asm sideeffect "vpbroadcastd $1, $0", "=v,*m"(ptr elementtype(i32) {line.at(offset, F32).name})'
+    return line.f.effect(f"call <{lanes} x float> {text}", F32, lanes)
 
 
 def _write_multiplier(module: Module, tile: Tile, has_taps: bool) -> Function:
@@ -115,11 +129,21 @@ def _write_multiplier(module: Module, tile: Tile, has_taps: bool) -> Function:
                         cell = cells[offset % copies][r, v]
                         cell.set(tile.multiply_add(cell.get(), left, right))
 
+            def visit_three(index: Reg, offset: int, weights: list[Reg]) -> None:
+                for r, line in enumerate(lines):
+                    x0, x1, x2 = (_broadcast(line.at(index, kind), k, tile.lanes) for k in range(STEPS))
+                    for v in range(tile.vectors):
+                        w0, w1, w2 = weights[v :: tile.vectors]
+                        plain, pair = cells[0][r, v], cells[-1][r, v]
+                        plain.set(tile.multiply_add(plain.get(), x2, w2))
+                        pair.set(tile.multiply_add(pair.get(), x0 + w1, x1 + w0))
+
             needed = f.const(not has_taps, BIT)
             for line in lines if has_taps else ():
                 needed |= line.ne(f.args[8])
             with f.when(needed):
-                _each_step(tile, panel.at(tap * steps * tile.step_bytes), steps, ahead, pace, visit)
+                start = panel.at(tap * steps * tile.step_bytes)
+                _each_step(tile, start, steps, ahead, pace, visit_three if tile.paired else visit)
         for r, v in places:
             total = sum((copy[r, v].get() for copy in cells[1:]), cells[0][r, v].get())
             f.store(sums.at((first + r) * stride + v * tile.lanes, kind), total)

@@ -51,6 +51,7 @@ class Tile:
     # offsets, and rows of words that each hold the codes of several steps.
     block: int = 0
     bits: int = 0
+    paired: bool = False  # multiplies as a `PairedContraction` needs
 
     @property
     def lanes(self) -> int:

@@ -24,6 +24,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 

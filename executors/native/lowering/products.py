@@ -1,10 +1,12 @@
 """Rules for matrix products."""
 
 import numpy as np
-from attrs import evolve
+from attrs import evolve, fields
 
+from executors.native.kernels.balance import balanced
 from executors.native.kernels.contraction import Contraction
-from executors.native.kernels.tile import Tile, choose_tile, integer_group
+from executors.native.kernels.paired import PairedContraction, factor_table, paired_tile, pays
+from executors.native.kernels.tile import choose_tile, integer_group
 from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of
 from executors.native.lowering.tensors import Tensor, axes_of
@@ -18,8 +20,9 @@ from executors.native.scalars import (
     parts,
     positions,
     substitution,
+    typical,
 )
-from executors.native.statements import Axes, merge_axes
+from executors.native.statements import Axes, merge_axes, volume
 from graph import dims
 from graph.dims import Call, Shape, Symbol
 from graph.ir import Constant, Node, Value
@@ -32,22 +35,36 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     return Tensor(x.shape, cast(x.element, dtype))
 
 
-def prepack(lw: Lowering, value: Value, matrices: Array, tile: Tile) -> tuple[Buffer, Tile]:
+def external(data: Array) -> Buffer:
+    return Buffer(data.dtype, data.shape, external=True, data=data)
+
+
+def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Array) -> Contraction:
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
-    tile = tile.storing(matrices)
-    key = value, matrices.shape, matrices.strides, tile
+    tile, (count, depth, columns) = kernel.tile.storing(matrices), matrices.shape
+    pairs = count == 1 and kernel.shortcut is None and pays(tile, volume(kernel.rows), depth, columns)
+    tap = typical(kernel.depth)
+    key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:
-        data = tile.pack(matrices)
-        lw.packed[key] = Buffer(data.dtype, data.shape, external=True, data=data)
-    return lw.packed[key], tile
+        if pairs and (weights := balanced(matrices[0].astype(FLOAT32, copy=False), tap)):
+            lw.packed[key] = external(paired_tile(tile, columns).pack(weights.matrix[None]))
+            lw.packed[key, "factors"] = external(factor_table(weights, tap))
+        else:
+            lw.packed[key] = external(tile.pack(matrices))
+    kernel.packed, kernel.tile = lw.packed[key], tile
+    if (factors := lw.packed.get((key, "factors"))) is None:
+        return kernel
+    kernel.tile = paired_tile(tile, columns)
+    settings = {each.name: getattr(kernel, each.name) for each in fields(Contraction) if each.init}
+    return PairedContraction(**settings, factors=factors)
 
 
 def _product(lw: Lowering, x: Tensor, y: Tensor, weights: Value | None, shape: Shape, dtype: DType) -> Tensor:
     """`x @ y`, accumulated in `dtype`. `weights` is the constant behind `y`, if that is a plain matrix."""
     kernel = _contraction(lw, x, y, shape, dtype)
     if isinstance(weights, Constant):
-        matrix = weights.data.reshape(1, *weights.data.shape[-2:])
-        kernel.packed, kernel.tile = prepack(lw, weights, matrix, kernel.tile)
+        kernel = with_weights(lw, kernel, weights, weights.data.reshape(1, *weights.data.shape[-2:]))
+    lw.add(kernel)
     return Tensor.dense(kernel.result, shape)
 
 
@@ -81,9 +98,7 @@ def _contraction(lw: Lowering, x: Tensor, y: Tensor, shape: Shape, dtype: DType)
     rows, dropped = merge_axes(leading[shared:], [left.offset])
     tile = choose_tile(lw.target, dtype, columns, x.dtype)
     left, batch = substitution(dropped)(left), leading[:shared]
-    kernel = Contraction(Buffer(dtype, shape), tile, left, right, batch, rows, (), depth, step, columns)
-    lw.add(kernel)
-    return kernel
+    return Contraction(Buffer(dtype, shape), tile, left, right, batch, rows, (), depth, step, columns)
 
 
 def dot(lw: Lowering, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
@@ -134,8 +149,8 @@ def matmul_coded(lw: Lowering, node: Node, x: Tensor, codes: Tensor, *_: Tensor,
     shape, arrays = shape_of(node.outputs[0]), [v.data for v in node.inputs[1:] if isinstance(v, Constant)]
     kernel = _contraction(lw, x, Tensor((x.shape[-1], shape[-1]), number(0, FLOAT32)), shape, FLOAT32)
     kernel.tile = evolve(kernel.tile, block=arrays[0].shape[1], bits=bits)
-    data = kernel.tile.pack_codes(*arrays)
-    kernel.packed = Buffer(data.dtype, data.shape, external=True, data=data)
+    kernel.packed = external(kernel.tile.pack_codes(*arrays))
+    lw.add(kernel)
     return Tensor.dense(kernel.result, shape)
 
 

@@ -14,10 +14,9 @@ from executors.native.kernels.window import Window
 from executors.native.kernels.winograd import EVEN, IMAGE, Axis, Winograd
 from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
-from executors.native.lowering.products import converted, prepack
+from executors.native.lowering.products import converted, external, with_weights
 from executors.native.lowering.tensors import Tensor, axes_of, innermost
 from executors.native.scalars import (
-    Buffer,
     Scalar,
     axis_symbol,
     cast,
@@ -184,9 +183,9 @@ def _dense_conv(
         matrices = (
             np.moveaxis(weights.data, 1, -1).reshape(group, weights.data.shape[0] // group, -1).swapaxes(1, 2)
         )
-        kernel.packed, kernel.tile = prepack(lw, weights, matrices, tile)
         if group == 1 and set(strides) == {1} and x.dtype == FLOAT32:
             kernel.shortcut = _winograd(lw, x, weights, result, tile, dilations, before)
+        kernel = with_weights(lw, kernel, weights, matrices)
     lw.add(kernel)
     return result
 
@@ -219,8 +218,7 @@ def _winograd(
         for axis, (filtering, count) in enumerate(zip(filterings, segments, strict=True)):
             w = np.pad(w, [(0, (k == axis) * (count * filtering.taps - window[axis])) for k in range(w.ndim)])
             w = filtering.weights(np.concatenate(np.split(w, count, axis), -2), axis)
-        data = tile.pack(w.reshape(1, -1, columns))
-        lw.packed[key] = Buffer(data.dtype, data.shape, external=True, data=data)
+        lw.packed[key] = external(tile.pack(w.reshape(1, -1, columns)))
     geometry = zip(filterings, segments, dilations, before, x.shape[2:], result.shape[2:], strict=True)
     axes = [Axis(number, *each) for number, each in enumerate(geometry)]
     source = x.at([IMAGE, 0, *(axis.input for axis in axes)])

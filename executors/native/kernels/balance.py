@@ -1,0 +1,88 @@
+"""Scales and orders a matrix of weights for the paired contraction, and decides whether it suits that."""
+
+from __future__ import annotations
+
+import numpy as np
+from attrs import frozen
+
+from graph.types import FLOAT32, Array
+
+STEPS = 3  # in each group of the depth: a pair, and one plain step
+LANES = 16
+MAX_EXPONENT, DEAD = 100, 2.0**-40
+# A weight is negligible below this share of its column's typical one. In normal noise 0.3% are.
+NEGLIGIBLE = 2.0**-8
+MAX_NEGLIGIBLE, MAX_ZEROS_IN_COLUMN = 0.05, 0.1
+MAX_EXCESS = 2.5  # how far a few large weights may raise the error of a column
+
+
+@frozen(eq=False)
+class Balanced:
+    """`matrix * by_step[:, None] * by_column` is `weights[order]`. Each factor is zero or ± a power of two.
+
+    Every step of `matrix` is about as large as any other, and the paired steps of each column have a norm near 1.
+    """
+
+    matrix: Array  # with steps of zeros to fill the last group
+    order: Array
+    by_step: Array
+    by_column: Array
+
+    @property
+    def cross_terms(self) -> Array:
+        """For each column, the sum of the products of its paired weights."""
+        total: Array = np.einsum("kn,kn->n", self.matrix[::STEPS], self.matrix[1::STEPS], dtype=np.float64)
+        return total.astype(FLOAT32)
+
+
+def _power_near(sizes: Array) -> Array:
+    with np.errstate(divide="ignore"):
+        exponents = np.clip(np.round(np.log2(sizes)), -MAX_EXPONENT, MAX_EXPONENT)
+    return np.where(sizes == 0, 0, 2.0**exponents).astype(FLOAT32)
+
+
+def _divided(matrix: Array, factors: Array) -> Array:
+    quotient: Array = matrix / np.where(factors == 0, 1, factors)
+    return quotient
+
+
+def _order(outliers: Array, plain: Array, depth: int) -> Array:
+    """Within each vector of each tap, the steps with the largest outliers take the plain places."""
+    steps = np.arange(len(plain))
+    vector = steps - steps % depth % LANES
+    order = np.empty_like(steps)
+    order[np.lexsort((plain, vector))] = np.lexsort((outliers, vector))
+    return order
+
+
+def balanced(weights: Array, depth: int) -> Balanced | None:
+    """None unless the weights look like noise. Zeros and round numbers are there to give exact results.
+
+    Each tap has `depth` steps.
+    """
+    sizes = abs(weights)
+    if not sizes.max() < 1 / DEAD or not np.any(weights.view(np.uint32) & 0xFFF):
+        return None
+    by_step = _power_near(_divided(sizes, _power_near(sizes.max(0))).mean(1, np.float64))
+    # Training leaves some steps and columns with all but no weight, and those add all but no error.
+    sizes = _divided(sizes, by_step[:, None])
+    usual = sizes.mean(0)
+    live = sizes[by_step > DEAD][:, usual > DEAD * usual.max()]
+    if (
+        2 * live.size < sizes.size
+        or np.mean(live < NEGLIGIBLE * live.mean(0)) > MAX_NEGLIGIBLE
+        or np.mean(live == 0, 0).max() > MAX_ZEROS_IN_COLUMN
+    ):
+        return None
+    # A large weight in a pair adds to the error even while its input is zero.
+    usual, plain = np.maximum(usual, np.median(usual)), np.arange(len(sizes)) % STEPS == STEPS - 1
+    order = _order(_divided(sizes, usual).max(1), plain, depth)
+    in_pairs = sizes[order[~plain]]
+    norms = np.sqrt(np.einsum("kn,kn->n", in_pairs, in_pairs, dtype=np.float64))
+    if np.any(norms > MAX_EXCESS * usual * len(in_pairs) ** 0.5):
+        return None
+    # Mixed signs keep the cross terms from adding up, where the inputs or the weights are all positive.
+    by_step = by_step[order] * np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), len(order))
+    by_column = _power_near(np.maximum(norms, sizes.max(0) * NEGLIGIBLE))
+    matrix = _divided(_divided(weights[order], by_step[:, None]), by_column)
+    return Balanced(np.pad(matrix, [(0, -len(order) % STEPS), (0, 0)]), order, by_step, by_column)
