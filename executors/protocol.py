@@ -9,7 +9,7 @@ picklable data. Linking makes a `Task` of that, once for each network. A run awa
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextvars import copy_context
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -25,7 +25,6 @@ from graph.types import Type, bind, type_of
 
 if TYPE_CHECKING:
     from executors.collective.exchange import Exchange
-    from executors.native.resources import Resources
 
 T = TypeVar("T")
 
@@ -66,6 +65,7 @@ class Piece:
     outputs: tuple[Value, ...]
     exports: tuple[Symbol, ...] = ()  # bound here, and read by other tasks
     checks: tuple[Check, ...] = ()  # to pass on entry
+    resident: Container[Value | None] = ()  # the values that pass only between tasks on the GPU
 
     def close(self) -> Graph:
         """A copy of the nodes as a graph of its own, which does not keep the rest alive."""
@@ -123,6 +123,10 @@ class Run:
     # For each output of a task, None or an array that the task may write it in.
     targets: dict[Task, tuple[Any, ...]] | None = None
     budget: Budget = Factory(Budget)  # whose limit the scheduler sets
+    # Only on a GPU: the request, the caller's CUDA stream, and which outputs of each task go to the host.
+    adopted: Any = None
+    stream: Any = None
+    to_host: dict[Task, tuple[bool, ...]] | None = None
 
     @property
     def overdue(self) -> bool:
@@ -252,6 +256,11 @@ class Work:
         return ()
 
     @property
+    def copies(self) -> tuple[int, int]:
+        """How many values it copies to the GPU, and how many back."""
+        return 0, 0
+
+    @property
     def plans(self) -> dict[str, Any]:
         """The plans of its subgraphs, by label."""
         return {}
@@ -299,7 +308,8 @@ class Linker(Protocol):
     def max_run_bytes(self) -> int: ...
 
     @property
-    def resources(self) -> Resources | None: ...
+    def resources(self) -> Any:
+        """Those of the native executor, or of the GPU's, if the network brings any."""
 
     def link(self, plan: Any) -> Subgraph: ...
 

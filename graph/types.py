@@ -78,9 +78,9 @@ def is_narrow(type_: Type) -> bool:
     return isinstance(type_, TensorType) and type_.dtype.itemsize < 4 and is_float(type_.dtype)
 
 
-def type_of(data: object) -> Type:
+def type_of(data: Any) -> Type:
     """The exact type of an array, a list of arrays or None."""
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray) or hasattr(type(data), "__cuda_array_interface__"):
         return TensorType(data.dtype, data.shape)
     if isinstance(data, list) and data and isinstance(data[0], dict):  # as ZipMap gives
         return SequenceType(STRING)

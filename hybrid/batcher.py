@@ -117,6 +117,10 @@ class Batcher:
     ) -> None:
         if not isinstance(network, HybridModelExecutor):
             raise OptionError(f"a Batcher takes a network, as from hybrid.load, not {type(network).__name__}")
+        if network._gpu is not None and network._gpu.staying:
+            raise OptionError(
+                "a Batcher cuts its outputs apart on the host, so they cannot be device_outputs"
+            )
         if when_full not in ("wait", "refuse"):
             raise OptionError(f"when_full must be 'wait' or 'refuse', not {when_full!r}")
         if example is not None and not pad:

@@ -1,6 +1,7 @@
 """The settings that fit a network into a program: callbacks, placement, queues, threads and memory.
 
-They belong to one network and not to its model, so they are never cached, saved or inherited.
+They belong to one network and not to its model, so they are never cached or inherited. Only the ids of the
+device and the stream are saved, as part of the option `device`.
 """
 
 # ruff: noqa: RUF009  # the helper makes attrs fields
@@ -17,18 +18,20 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
-from attrs import field, fields, frozen
+from attrs import evolve, field, fields, frozen
 
 from executors.protocol import Run, read_only
 from graph.errors import OptionError
 from hybrid.log import logger
 from hybrid.model import HybridModel
 from hybrid.options import DEFINITIONS, Options, suggestion, values
+from hybrid.partition import CUDA
 from hybrid.ports import Device, Port
 from hybrid.turns import Turn, Turns
 
 if TYPE_CHECKING:
-    from executors.native.resources import Resources, Store
+    from executors.cuda.memory import GpuResources
+    from executors.native.resources import Resources
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -47,22 +50,26 @@ class Scratch:
 
     def __init__(self) -> None:
         self._turns = Turns()
-        self._store: Store | None = None
-        self._origin: tuple[Allocator, Device] | None = None
+        self._store: Any = None  # a native `Store`, or a GPU's `Arena`
+        self._origin: tuple[Allocator | None, Device] | None = None
 
     @property
     def nbytes(self) -> int:
         """What it holds between runs."""
-        return self._store.idle_bytes if self._store else 0
+        return int(self._store.idle_bytes) if self._store else 0
 
-    def _store_for(self, allocator: Allocator | None, device: Device) -> Store:
-        from executors.native.resources import Memory, Store
+    def _store_for(self, allocator: Allocator | None, device: Device, kind: Callable[[Any], object]) -> Any:
+        from executors.native.resources import Memory
 
-        origin = None if allocator is None else (allocator, Device(device.type, device.id))
+        is_plain = allocator is None and device.type == "cpu"  # whose ids are only labels
+        device = Device() if is_plain else Device(device.type, device.id)
+        origin = allocator, device
         with _lock:
             if self._store is None:
-                memory = origin and Memory(partial(_allocate, *origin), partial(origin[0].free, origin[1]))
-                self._store, self._origin = Store(memory), origin
+                memory = None
+                if allocator is not None:
+                    memory = Memory(partial(_allocate, allocator, device), partial(allocator.free, device))
+                self._store, self._origin = kind(memory), origin
             elif origin != self._origin:
                 raise OptionError("networks that share scratch need the same allocator, on the same device")
             return self._store
@@ -124,7 +131,7 @@ class Embedding:
     on_finish: Callback | None = _setting(None, _function)
     device_inputs: tuple[str, ...] = _setting((), values.names)
     device_outputs: tuple[str, ...] = _setting((), values.names)
-    device_id: int = _setting(0, values.integer(0))
+    device_id: int | None = _setting(None, values.integer(0))
     stream_id: int | None = _setting(None, values.integer(0))
     affinity: tuple[int, ...] | Callable[[int], object] | None = _setting(None, _affinity)
     scratch: Scratch | None = _setting(None, _scratch)
@@ -147,7 +154,9 @@ class Embedding:
         return cls(**parsed), {name: value for name, value in given.items() if name not in SETTINGS}
 
     def device(self, options: Options) -> Device:
-        return Device(options.device, self.device_id, self.stream_id)
+        """The settings win over the ids in the option."""
+        ids: dict[str, Any] = {"id": self.device_id, "stream": self.stream_id}
+        return evolve(options.place, **{name: value for name, value in ids.items() if value is not None})
 
     def ports(self, model: HybridModel) -> tuple[dict[str, Port], dict[str, Port]]:
         """The inputs and the outputs."""
@@ -174,8 +183,10 @@ class Embedding:
     def threads(self, options: Options) -> int | None:
         return options.threads or (len(self.affinity) if isinstance(self.affinity, tuple) else None)
 
-    def resources(self, options: Options) -> Resources | None:
-        """What the native regions are linked with."""
+    def resources(self, options: Options) -> Resources | GpuResources | None:
+        """What the regions are linked with."""
+        if options.place.type == CUDA:
+            return self._on_gpu(self.device(options))
         if self.affinity is None and self.allocator is None and self.scratch is None:
             return None
         if options.executor == "host":
@@ -183,22 +194,31 @@ class Embedding:
                 "affinity, allocator and scratch are for native code, so not for executor='host'"
             )
         from executors.native.pool import cores
-        from executors.native.resources import Crew, Resources
+        from executors.native.resources import Crew, Resources, Store
 
         store = crew = None
         if self.allocator is not None or self.scratch is not None:
-            store = (self.scratch or Scratch())._store_for(self.allocator, self.device(options))
+            store = (self.scratch or Scratch())._store_for(self.allocator, self.device(options), Store)
         if self.affinity is not None:
             hook = partial(_pin, self.affinity) if isinstance(self.affinity, tuple) else self.affinity
             crew = Crew(self.threads(options) or cores(), hook)
         return Resources(store, crew)
 
+    def _on_gpu(self, device: Device) -> GpuResources:
+        from executors.cuda.device import gpu
+        from executors.cuda.memory import Arena, GpuResources
+
+        if self.affinity is not None:
+            raise OptionError("affinity is for the threads of native code, so not for device='cuda'")
+        found, scratch = gpu(device.id), self.scratch or Scratch()
+        return GpuResources(found, device.stream, scratch._store_for(self.allocator, device, Arena))
+
     def passage(self, options: Options) -> Passage | None:
         """None if nothing stands between a request and its plan."""
         queues = [] if self.scratch is None else [self.scratch._turns]
-        if self.stream_id is not None:
+        if (device := self.device(options)).stream is not None:
             with _lock:
-                queues.append(_streams.setdefault(self.device(options), Turns()))
+                queues.append(_streams.setdefault(device, Turns()))
         if queues or self.on_start is not None or self.on_finish is not None:
             return Passage(tuple(queues), self.on_start, self.on_finish)
         return None

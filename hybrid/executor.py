@@ -38,6 +38,7 @@ from hybrid.targets import Targets
 from hybrid.variables import Variables
 
 if TYPE_CHECKING:
+    from hybrid.gpu import GpuBorder
     from hybrid.team import Team
 
 # Each set of overridden defaults has plans of its own, so their number needs a bound.
@@ -83,6 +84,7 @@ class HybridModelExecutor:
         embedding.warn_of_unknown_names(model)
         self._embedding, self._passage = embedding, embedding.passage(self._options)
         self._linker = PlanLinker(self._options, model.source, resources=embedding.resources(self._options))
+        self._gpu = _gpu_border(model, embedding, self._linker)
         self._schedulers = {model.variant: self._linker.link(model.plan)}
         self._entries = {model.variant: model.plan.entry}
         self._building = threading.Lock()
@@ -127,6 +129,8 @@ class HybridModelExecutor:
                     skip = 1
                 except (LookupError, TypeError, SizeMismatchError):
                     pass  # the checked path explains it
+            if self._gpu is not None:
+                feeds, out = self._gpu.adopt(feeds, out)
             checked = partial(self._run_checked, feeds, key=key, tries=slice(skip, None), out=out)
             return self._block(checked, flight)
         except BaseException:
@@ -160,8 +164,10 @@ class HybridModelExecutor:
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None
     ) -> Future[dict[str, Any]]:
         """Starts a request, from any thread. Cancelling the future stops the run."""
-        flight = self._flights.reserve()
         request, targets = (dict(given) if isinstance(given, Mapping) else given for given in (feeds, out))
+        if self._gpu is not None:
+            request, targets = self._gpu.adopt(request, targets)
+        flight = self._flights.reserve()
         work = partial(self._flights.fly, partial(self._run, out=targets), request, flight)
         return threads.submit(work, partial(self._flights.leave, flight))
 
@@ -181,6 +187,8 @@ class HybridModelExecutor:
                 skip = 1
             except (LookupError, TypeError, SizeMismatchError):
                 pass
+        if self._gpu is not None:
+            feeds, out = self._gpu.adopt(feeds, out)
         run = Run(blocking=False)
         if self._team is not None:
             work = partial(self._run_checked, feeds, key=key, tries=slice(plans), out=out)
@@ -205,12 +213,13 @@ class HybridModelExecutor:
         self, feeds: Mapping[str, Any], run: Run, tries: slice, targets: Targets | None
     ) -> dict[str, Any]:
         model, variables = self.model, self._variables
+        kept = () if self._gpu is None else self._gpu.begin(feeds, run)
         if not model.variables:
-            results = await self._run_request(await self._convert(feeds, run), (), run, tries, targets)
+            results = await self._run_request(await self._convert(feeds, run, kept), (), run, tries, targets)
             return dict(zip(model.outputs, results, strict=True))
         turn = variables.turns.join(run.blocking)
         try:
-            request = await self._convert(feeds, run)
+            request = await self._convert(feeds, run, kept)
             await turn.wait()
             results = await self._run_request(request, variables.values, run, tries, targets)
             if run.session is not None:  # the variables change on every rank or on none
@@ -235,12 +244,17 @@ class HybridModelExecutor:
                 scheduler = self._schedulers.get(variant) or await run.offload(
                     partial(self._build, variant), abandon=True
                 )
-                run.targets = None if targets is None else targets.for_tasks(scheduler, arguments)
+                if self._gpu is not None:
+                    arguments = await self._gpu.enter(scheduler, arguments, run)
+                elif targets is not None:
+                    run.targets = targets.for_tasks(scheduler, arguments)
                 results = await hand_over(scheduler, await scheduler.run(arguments, sizes, run), run)
             except GuardFailure:
                 continue
             if targets is not None:
                 results = await targets.fill(results, run)
+            if self._gpu is not None:
+                results = await self._gpu.leave(results, run)
             if self._passage is not None:
                 self._passage.finish(dict(zip(self.model.outputs, results, strict=False)))
             return results
@@ -290,6 +304,14 @@ class HybridModelExecutor:
     async def aclose(self) -> None:
         """Closes, and waits for the runs in flight. If it is cancelled, it cancels them."""
         await self._flights.aclose()
+
+
+def _gpu_border(model: HybridModel, embedding: Embedding, linker: PlanLinker) -> GpuBorder | None:
+    if (gpu := getattr(linker.resources, "gpu", None)) is None:
+        return None
+    from hybrid.gpu import GpuBorder
+
+    return GpuBorder(gpu, model, embedding.device_outputs)
 
 
 def _team(options: Options) -> Team:

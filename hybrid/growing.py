@@ -48,7 +48,7 @@ class Grower:
             return len(gains) == 1 and dims.proves(dims.at_least(gains[0], 0))
 
         growing = tuple(pair for pair in pairs if extends(*pair))
-        return cls(growing) if growing and not model.variables else None
+        return cls(growing) if growing and not model.variables and model.options.place.type == "cpu" else None
 
     def _build(self, network: HybridModelExecutor) -> tuple[HybridModel, Scheduler]:
         with network._building:

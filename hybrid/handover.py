@@ -11,7 +11,7 @@ import numpy as np
 from executors.budget import Blame, Budget
 from executors.protocol import Run
 from hybrid.model import Plan
-from hybrid.partition import NATIVE
+from hybrid.partition import NATIVE, ON_GPU
 from hybrid.scheduler import Scheduler
 
 
@@ -23,7 +23,7 @@ async def hand_over(scheduler: Scheduler, results: list[Any], run: Run) -> list[
 
 def _unshared(plan: Plan, results: Sequence[Any], budget: Budget) -> list[Any]:
     """Copies each result that may share memory with an input, a constant or another result."""
-    fresh = {slot for task in plan.tasks if task.executor == NATIVE for slot in task.outputs}
+    fresh = {slot for task in plan.tasks if task.executor in (NATIVE, *ON_GPU) for slot in task.outputs}
     owned = []
     for slot, value in zip(plan.results, results, strict=True):
         try:

@@ -46,6 +46,10 @@ class Input:
     def convert(self, value: Any) -> Any:
         """The value in the form that a plan takes. Raises InputError if it has none."""
         data = _convert(value, self.type, f"input {self.name!r}")
+        self.require_sizes(data)
+        return data
+
+    def require_sizes(self, data: Any) -> None:
         if self.gears:
             axes, sizes = zip(*self.gears, strict=True)
             if tuple(data.shape[axis] for axis in axes) not in zip(*sizes, strict=True):
@@ -61,7 +65,6 @@ class Input:
                         f"input {self.name!r} has size {size} on axis {axis}, but it must be {allowed}; "
                         f"the shape is {list(data.shape)}"
                     )
-        return data
 
     def __str__(self) -> str:
         if not isinstance(self.type, TensorType):

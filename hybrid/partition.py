@@ -17,7 +17,9 @@ from graph.groups import groups_of
 from graph.ir import Graph, Node, Result
 from graph.types import TensorType
 
-NATIVE, HOST = "native", "host"
+NATIVE, HOST, CUDA = "native", "host", "cuda"
+COMPILED = (NATIVE, CUDA)  # a plan has at most one of them
+ON_GPU = (CUDA, "cupy")
 
 # Work that is worth overlapping with other tasks, and whose readers fuse into it.
 HEAVY = frozenset({"matmul", "matmul_integer", "matmul_coded", "conv", "pool", "case", "loop"})
@@ -56,7 +58,7 @@ def partition(
     groups = _group(nodes, before, executors)
     demoted = list(executors)
     for members in groups:
-        if executors[members[0]] == NATIVE and _is_trivial([nodes[k] for k in members]):
+        if executors[members[0]] in COMPILED and _is_trivial([nodes[k] for k in members]):
             for k in members:
                 demoted[k] = HOST
     if demoted != list(executors):
@@ -81,7 +83,7 @@ def _stages(nodes: Sequence[Node], before: Sequence[Sequence[int]], executors: S
         stage = max((stages[p] + (executors[p] != executors[k]) for p in before[k]), default=0)
         follows_heavy = any(anchored[p] and stages[p] == stage for p in before[k])
         stages.append(stage)
-        anchored.append(executors[k] != NATIVE or node.op in HEAVY or follows_heavy)
+        anchored.append(executors[k] not in COMPILED or node.op in HEAVY or follows_heavy)
     latest: dict[int, int] = {}
     for k in reversed(range(len(nodes))):
         if not anchored[k]:
@@ -114,7 +116,7 @@ def _group(
     groups: dict[object, list[int]] = {}
     for key, members in components.items():
         stage = stages[key]
-        if executors[key] == NATIVE and not any(nodes[k].op in HEAVY for k in members):
+        if executors[key] in COMPILED and not any(nodes[k].op in HEAVY for k in members):
             awaited = frozenset(p for k in members for p in before[k] if stages[p] < stage)
             groups.setdefault((stage, awaited), []).extend(members)
         else:

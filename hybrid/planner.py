@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from attrs import define
+from attrs import define, evolve
 
 from executors.collective import CollectiveExecutor
 from executors.control import ControlExecutor
@@ -20,7 +20,7 @@ from graph.registry import Composite, Primitive
 from graph.types import TensorType, UnknownType
 from hybrid.model import Dependency, Kind, NodeInfo, Partition, Plan
 from hybrid.options import Options
-from hybrid.partition import HOST, NATIVE, partition, predecessors
+from hybrid.partition import COMPILED, CUDA, HOST, NATIVE, ON_GPU, partition, predecessors
 
 MAX_DESCRIBED = 6
 # Each value of unknown rank in a chain nests one more deferred plan. Beyond this the host takes the rest.
@@ -81,11 +81,16 @@ class GraphPlanner:
             ControlExecutor(),
             HostExecutor(),
         ]
-        if options.executor == NATIVE:
+        fuse, reuse_memory = options.buffer_optimize != "off_optimize", not options.disable_reuse_memory
+        if options.place.type == CUDA:
+            from executors.cuda.executor import CudaExecutor, CupyExecutor
+
+            regions = CudaExecutor(fuse=fuse, reuse_memory=reuse_memory, rounds=options.approximates)
+            executors[:0] = [regions, CupyExecutor()]
+        elif options.executor == NATIVE:
             from executors.compiled import CompiledExecutor
 
-            fuse = options.buffer_optimize != "off_optimize"
-            executors.insert(0, CompiledExecutor(fuse=fuse, reuse_memory=not options.disable_reuse_memory))
+            executors.insert(0, CompiledExecutor(fuse=fuse, reuse_memory=reuse_memory))
         if depth < MAX_DEFERRED_DEPTH:
             executors.insert(0, DeferredExecutor())
         by_name = {executor.name: executor for executor in executors}
@@ -100,11 +105,12 @@ class GraphPlanner:
         """Only a whole model's entry checks go into its region, since they blame the request."""
         chosen = [next(name for name, e in self.executors.items() if e.accepts(node)) for node in graph.nodes]
         layout = _Layout(graph)
-        if set(chosen) == {NATIVE} and self._passes([*graph.parameters, *graph.outputs]):
-            checks = graph.checks if is_model else ()
+        whole = chosen[0] if len(set(chosen)) == 1 else HOST
+        if whole in COMPILED and self._passes(whole, [*graph.parameters, *graph.outputs]):
+            checks = graph.checks if is_model and whole == NATIVE else ()
             piece = Piece(tuple(graph.nodes), tuple(graph.parameters), tuple(graph.outputs), (), checks)
-            results = self._add_task(layout, NATIVE, piece, ()).outputs
-            layout.add_partition(NATIVE, _kind(graph.nodes, self.given), "the whole graph", 1)
+            results = self._add_task(layout, whole, piece, ()).outputs
+            layout.add_partition(whole, _kind(graph.nodes, self.given), "the whole graph", 1)
             return layout.finish(results)
         before = predecessors(graph)
         groups = partition(graph.nodes, before, chosen)
@@ -119,6 +125,7 @@ class GraphPlanner:
             crossing.update(
                 item for item in (*node.inputs, *node.free_symbols) if home.get(item) != group_of[k]
             )
+        resident = _resident(graph, groups)
         for name, members in groups:
             units = [members] if self.executors[name].fuses else [[k] for k in members]
             for unit in units:
@@ -129,15 +136,15 @@ class GraphPlanner:
                     piece = _cut(nodes, crossing)
                 else:
                     piece = Piece((nodes[0],), nodes[0].inputs, nodes[0].outputs)
-                self._add_task(layout, name, piece, tuple(after))
+                self._add_task(layout, name, evolve(piece, resident=resident), tuple(after))
             nodes = [graph.nodes[k] for k in members]
             outside = [graph.nodes[p] for k in members for p in before[k] if group_of[p] != group_of[k]]
             reason = self._reason(name, [graph.nodes[k] for k in members if chosen[k] == name], outside)
             layout.add_partition(name, _kind(nodes, self.given), reason, len(units))
         return layout.finish(tuple(map(layout.slot, graph.outputs)))
 
-    def _passes(self, values: Sequence[Value]) -> bool:
-        executor: Any = self.executors[NATIVE]
+    def _passes(self, name: str, values: Sequence[Value]) -> bool:
+        executor: Any = self.executors[name]
         return all(map(executor.passes, values))
 
     def _add_task(self, layout: _Layout, name: str, piece: Piece, after: tuple[int, ...]) -> TaskDef:
@@ -159,8 +166,9 @@ class GraphPlanner:
         return layout.tasks[-1]
 
     def _reason(self, name: str, nodes: Sequence[Node], awaited: Sequence[Node]) -> str:
-        if name == NATIVE:
-            return f"follows {awaited[-1].origin}" if awaited else "precedes work that is not native"
+        compiled = CUDA if CUDA in self.executors else NATIVE
+        if name == compiled:
+            return f"follows {awaited[-1].origin}" if awaited else f"precedes work that is not {compiled}"
         if name == CollectiveExecutor.name:
             return "communicates with the other ranks"
         if name == PythonExecutor.name:
@@ -170,12 +178,25 @@ class GraphPlanner:
         if name == DeferredExecutor.name:
             return "built on first sight of each rank and dtype"
         if name == ControlExecutor.name:
-            return "a subgraph is not wholly native"
+            return f"a subgraph is not wholly {compiled}"
         if not nodes:
             return "too small to be worth compiling"
         if isinstance(nodes[0].callee, Composite):
             return f"{nodes[0].origin} needs the values of its inputs"
-        return f"no native form of {nodes[0].op}({_signature(nodes[0].inputs)})"
+        return f"no {compiled} form of {nodes[0].op}({_signature(nodes[0].inputs)})"
+
+
+def _resident(graph: Graph, groups: Sequence[tuple[str, Sequence[int]]]) -> set[Value | None]:
+    """What tasks on the GPU give, and nothing else reads."""
+    made: set[Value | None] = set()
+    read: set[Value | None] = set(graph.outputs)
+    for name, members in groups:
+        for node in map(graph.nodes.__getitem__, members):
+            if name in ON_GPU:
+                made.update(node.outputs)
+            else:
+                read.update(node.inputs)
+    return made - read
 
 
 def _cut(nodes: Sequence[Node], crossing: set[object]) -> Piece:

@@ -15,6 +15,17 @@ class Device:
     id: int = 0
     stream: int | None = None
 
+    @classmethod
+    def parse(cls, text: str) -> Device:
+        """From a value of the option `device`."""
+        type_, *ids = text.split(":")
+        return cls(type_, *map(int, ids))
+
+    @property
+    def option(self) -> str:
+        """The shortest text that `parse` reads as this."""
+        return f"{self}:{self.stream}" if self.stream is not None else str(self) if self.id else self.type
+
     def __str__(self) -> str:
         return f"{self.type}:{self.id}"
 

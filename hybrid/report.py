@@ -36,6 +36,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         for task in tasks:
             if task.work.kernels:
                 yield f"  {counted(len(task.work.kernels), 'kernel')}: {_tally(task.work.kernels, '; ')}"
+            if any(copies := task.work.copies):
+                yield "  copies: {} to the GPU, {} to the host".format(*copies)
             if blocks := task.work.blocks:
                 yield f"  memory: {counted(len(blocks), 'reusable block')}"
             for label, nested in task.work.plans.items():

@@ -29,6 +29,7 @@ from hybrid.options import Options
 from hybrid.planner import GraphPlanner
 
 if TYPE_CHECKING:
+    from executors.cuda.memory import GpuResources
     from executors.native.resources import Resources
 
 T = TypeVar("T")
@@ -218,7 +219,7 @@ class PlanLinker:
     source: Source
     depth: int = 0  # of deferred partitions
     ledger: Ledger = Factory(Ledger)
-    resources: Resources | None = None
+    resources: Resources | GpuResources | None = None
 
     @property
     def threads(self) -> int | None:

@@ -25,7 +25,7 @@ from hybrid.options import Options
 from hybrid.packed.cipher import Cipher
 from hybrid.packed.keys import KEY_BYTES
 from hybrid.packed.sources import Packed, graph_of, opened
-from hybrid.partition import NATIVE
+from hybrid.partition import CUDA, NATIVE
 from hybrid.worker import Abort, Job
 
 # A smaller model is built in less time than a child process takes to start.
@@ -83,6 +83,10 @@ def obtain(source: Any, given: Mapping[str, Any], abort: Abort | None = None) ->
     """With `abort`, even a small model is built in a child, where it cannot hold up an event loop."""
     with failures_logged(), opened(source, given) as (source, options):
         set_level(options.log)
+        if options.place.type == CUDA:
+            from executors.cuda.device import count
+
+            count()  # so that a missing GPU is reported before a long build
         content, is_large = _identify(source)
         is_large = is_large or (abort is not None and content is not None)
         cipher = source.file.reader.cache_cipher if isinstance(source, Packed) else None

@@ -89,5 +89,5 @@ def top(x: Array, *, count: int, largest: bool) -> Array:
     """
     keys = x.astype(np.float64) if is_float(x.dtype) else x
     if not largest:
-        return np.argsort(keys, stable=True)[..., :count]
-    return np.asarray(x.shape[-1] - 1 - np.argsort(keys[..., ::-1], stable=True)[..., ::-1])[..., :count]
+        return np.argsort(keys, kind="stable")[..., :count]
+    return np.asarray(x.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable")[..., ::-1])[..., :count]

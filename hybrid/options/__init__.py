@@ -12,9 +12,10 @@ from attrs import evolve, field, fields, frozen
 
 from graph.approximation import ApproximatingTracer
 from graph.errors import OptionError
-from graph.ir import Graph
+from graph.ir import Graph, Origin
 from graph.limits import DEFAULTS, Limits
 from graph.python import PythonOp, embedded_ops
+from graph.registry import operator_type
 from hybrid.log import LEVELS
 from hybrid.options import values
 from hybrid.options.files import Mixlist, name_list, parse_mixlist
@@ -31,6 +32,7 @@ from hybrid.options.shapes import (
     parse_shapes,
 )
 from hybrid.options.values import positive, suggestion
+from hybrid.ports import Device
 from hybrid.ranges import Ranges, parse_ranges, write_ranges
 
 __all__ = [
@@ -177,7 +179,7 @@ class Options:
     executor: str = _option(
         "native", values.one_of("native", "host"), "native|host", "host runs NumPy alone", write=None
     )
-    device: str = _option("cpu", values.one_of("cpu"), write=None)
+    device: str = _option("cpu", values.device, "cpu|cuda[:N]", "where it runs")
     ops: tuple[tuple[str, PythonOp], ...] = _option((), values.python_operators, write=None)
     shard: tuple[int, int] | None = _option(None, values.shard, write=None)
     max_depth: int = _limit(DEFAULTS.max_depth, "levels of subgraphs and calls")
@@ -207,6 +209,8 @@ class Options:
         _check_conflicts({name: value for name, value in parsed.items() if value} | files)
         options = cls(**parsed, **{name: _parse(name, value) for name, value in files.items()})
         options.open_axes()
+        if options.place.type != "cpu" and options.executor == "host":
+            raise OptionError(f"executor='host' needs device='cpu', not {options.device!r}")
         return options
 
     def open_axes(self) -> dict[tuple[str, int], OpenAxis]:
@@ -225,6 +229,16 @@ class Options:
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in LIMITS})
+
+    @property
+    def place(self) -> Device:
+        return Device.parse(self.device)
+
+    def approximates(self, origin: Origin) -> bool:
+        """Whether a node may trade accuracy for speed."""
+        only = self.optypelist_for_implmode
+        chosen = not only or operator_type(origin.operator) in only
+        return chosen and self.op_select_implmode == "high_performance"
 
     def lowering(self) -> dict[str, Any]:
         """The keyword arguments that these options give `graph.lower.lower`."""
@@ -249,9 +263,8 @@ class Options:
 
     def of_plan(self) -> Options:
         """With defaults for those that do not shape the plan."""
-        return Options(
-            **{name: getattr(self, name) for name, each in DEFINITIONS.items() if each.shapes_plan}
-        )
+        shaping = {name: getattr(self, name) for name, each in DEFINITIONS.items() if each.shapes_plan}
+        return evolve(Options(**shaping), device=self.place.type)
 
 
 DEFINITIONS: dict[str, Definition] = {

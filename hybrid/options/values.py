@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -49,6 +50,14 @@ def integer(low: int) -> Callable[[Any], int]:
         return int(value)
 
     return parse
+
+
+def device(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(cpu|cuda)(:[0-9]{1,9}){0,2}", value):
+        raise ValueError(
+            "'cpu' or 'cuda', or either with a device id and a stream id, as in 'cuda:1' or 'cuda:1:2'"
+        )
+    return value
 
 
 def seconds(value: Any) -> float:

@@ -36,6 +36,8 @@ def _entry(source: Any, given: Mapping[str, Any]) -> Entry:
     if extra := given.keys() - _OF_STORAGE:
         raise OptionError(f"{', '.join(sorted(extra))} must be given when the model is built")
     options = evolve(model.options, **{name: getattr(parsed, name) for name in _OF_STORAGE if given})
+    if isinstance(source, HybridModelExecutor):
+        options = evolve(options, device=source._embedding.device(options).option)
     return Entry(model.source.graph(), options, model.plan)
 
 

@@ -22,7 +22,9 @@ from hybrid.packed.fields import to_json, well_formed
 from hybrid.packed.keys import Key, fetch
 from hybrid.packed.weights import Encode, WeightWriter
 
-_TASK_KINDS = {"native": "kernel", "host": "kernel", "deferred": "kernel", "collective": "collective"}
+_TASK_KINDS = dict.fromkeys(("native", "host", "deferred", "cuda", "cupy"), "kernel") | {
+    "collective": "collective"
+}
 
 
 @frozen(eq=False)

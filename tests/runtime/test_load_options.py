@@ -107,7 +107,7 @@ def test_the_range_of_one_input_does_not_bind_another_with_the_same_axis_name(lo
     [
         ({"thread": 2}, "unknown option 'thread' .did you mean 'threads'"),
         ({"threads": 0}, "threads must be an integer of at least 1, not 0"),
-        ({"device": "cuda"}, "device must be 'cpu'"),
+        ({"device": "tpu"}, "device must be 'cpu' or 'cuda'"),
         ({"seed": "x"}, "seed must be an integer"),
         ({"progress": True}, "progress must be a function"),
         ({"outputs": []}, "one or more names"),

@@ -32,13 +32,13 @@ _INLINE: dict[str, Callable[..., Reg]] = {
     "pow": binary.power,
     "fmod": binary.fmod,
 }
-_INLINE_FLOAT64 = {"exp", "sigmoid", "tanh", "log"}
+INLINE_FLOAT64 = {"exp", "sigmoid", "tanh", "log"}
 
 
 def _generate(name: str, *operands: Reg) -> Reg:
     x = operands[0]
     fuses = x.f.target.has("fma") or not x.f.target.is_x86
-    if fuses and (x.kind == F32 or name in _INLINE_FLOAT64):
+    if fuses and (x.kind == F32 or name in INLINE_FLOAT64):
         return _INLINE[name](*operands)
     return libm.sigmoid(x) if name == "sigmoid" else libm.call(name, *operands)
 
