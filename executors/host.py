@@ -82,7 +82,7 @@ class Kernel(Work, Task):
                 with budget.claim(size):  # other nodes may start meanwhile
                     work = partial(budget.enforce, run_kernel, self.op, context.inputs, attributes)
                     outputs = await context.run.offload(work)
-        except KERNEL_ERRORS as error:
+        except (TypeError, *KERNEL_ERRORS) as error:  # the former for a dtype that ONNX does not allow
             raise NodeError(f"{self.origin}: {error}") from error
         self.results.apply(outputs, context.sizes)
         return outputs

@@ -37,8 +37,12 @@ def scaled(bound: tuple[int, int], stored: int) -> int:
     return bound[0] + bound[1] * stored
 
 
+class TooMuch(ModelError):
+    """A limit is passed."""
+
+
 def _refuse(problem: str, option: str, limit: int) -> NoReturn:
-    raise ModelError(f"{problem}, and the limit is {limit:,}: the option {option} raises it")
+    raise TooMuch(f"{problem}, and the limit is {limit:,}: the option {option} raises it")
 
 
 @frozen
@@ -115,7 +119,7 @@ def within_means() -> Iterator[None]:
         raise ModelError("there is not enough memory to load the model") from error
 
 
-def _literal_bytes(type_: Type) -> int:
+def literal_bytes(type_: Type) -> int:
     if not isinstance(type_, TensorType):
         return 0
     return math.prod(size if isinstance(size, int) else 1 for size in type_.shape) * type_.dtype.itemsize
@@ -143,16 +147,19 @@ class Usage:
         if all(isinstance(value, Constant) or value in self._unfolded for value in operands):
             limit = self.limits.max_constant_bytes or scaled(CONSTANT, self.weight_bytes)
             for value in results:
-                if (size := _literal_bytes(value.type)) > limit:
+                if (size := literal_bytes(value.type)) > limit:
                     _refuse(f"it makes a constant of {size:,} bytes", "max_constant_bytes", limit)
                 if not isinstance(value, Constant):
                     self._unfolded.add(value)
 
-    def may_fold(self, types: Sequence[Type]) -> bool:
-        """If so, it counts them as folded."""
-        size = sum(map(_literal_bytes, types))
-        room = (self.limits.max_constant_bytes or scaled(FOLDED, self.weight_bytes)) - self.folded_bytes
-        if size > max(room, TINY_BYTES):
-            return False
+    def admit(self, size: int) -> None:
+        """Counts memory that the build is about to fill."""
+        limit = self.limits.max_constant_bytes or scaled(FOLDED, self.weight_bytes)
+        if size > max(limit - self.folded_bytes, TINY_BYTES):
+            total = self.folded_bytes + size
+            _refuse(
+                f"it brings the constants that the build makes to {total:,} bytes",
+                "max_constant_bytes",
+                limit,
+            )
         self.folded_bytes += size
-        return True

@@ -9,7 +9,7 @@ of unknown type.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -18,10 +18,11 @@ from attrs import Factory, define, evolve
 from numpy.typing import DTypeLike
 
 from graph import dims, rewrites, symbolic
+from graph.allowance import ADMIT, ARRAY_OBJECT, admit
 from graph.dims import MAX_SIZE, Dim, Expr, Shape, Symbol
 from graph.errors import ModelError, NeedsValue, ShapeError
 from graph.ir import Check, Constant, Graph, Node, Origin, Result, Value
-from graph.limits import Usage
+from graph.limits import TooMuch, Usage, literal_bytes
 from graph.registry import AFTER, KERNEL_ERRORS, PYTHON, Composite, Operator, Primitive, operator
 from graph.scope import Scope, live_nodes
 from graph.types import INT64, Array, TensorType, Type, UnknownType, is_float, plain, symbols_of
@@ -86,6 +87,8 @@ class Tracer(Emitter):
     def sizes_of(self, var: Var) -> Shape:
         """The elements of an integer operand as dimensions. Those that depend on data become symbols."""
         if var.known is not None:
+            if var.known.size > symbolic.MAX_ELEMENTS:
+                admit(var.known.size * ARRAY_OBJECT)
             return tuple(int(element) for element in var.known.flat)
         if not isinstance(var.size, int) or var.size > symbolic.MAX_ELEMENTS:
             raise NeedsValue
@@ -184,6 +187,7 @@ class Tracer(Emitter):
                 known[value] = self.constant(value.data) if is_array else Var(self, value)
             return known[value]
 
+        outer_limit = ADMIT.set(ADMIT.get() if self.draw else self.usage.admit)
         try:
             for node in live_nodes(graph.nodes, graph.outputs):
                 self.origin = evolve(node.origin, path=path + node.origin.path) if path else node.origin
@@ -191,6 +195,7 @@ class Tracer(Emitter):
                 known.update(zip(node.outputs, self._replay(node, operands), strict=False))
         finally:
             self.origin = outer
+            ADMIT.reset(outer_limit)
         return [find(value) for value in graph.outputs]
 
     def _replay(self, node: Node, operands: list[Any]) -> Sequence[Var]:
@@ -213,13 +218,14 @@ class Tracer(Emitter):
             if self.draw is None:
                 self.usage.add_node((v.value for v in operands if v is not None), [v.value for v in results])
             return results
-        except (ModelError, TypeError, AttributeError, *KERNEL_ERRORS) as error:
+        except (ModelError, TypeError, AttributeError, KeyError, *KERNEL_ERRORS) as error:
             if hasattr(error, "origin"):
                 raise
             given = ", ".join(str(var.type) for var in operands if var is not None)
             kind = ShapeError if isinstance(error, (ShapeError, *KERNEL_ERRORS)) else ModelError
-            located = kind(f"{self.origin}: {error}; inputs {given}")
-            vars(located).update(origin=self.origin, problem=str(error))
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            located = kind(f"{self.origin}: {problem}; inputs {given}")
+            vars(located).update(origin=self.origin, problem=problem)
             raise located from error
 
     def apply(self, op: str, /, *operands: Any, outputs: int = 1, **attributes: Any) -> Any:
@@ -279,11 +285,16 @@ class Tracer(Emitter):
         types = inferred if isinstance(inferred, tuple) else (inferred,)
         if self._folds(op, operands, attributes, types):
             settings = {**attributes, "key": self.draw()} if op.effect and self.draw else attributes
-            data = run_kernel(op, [None if var is None else var.known for var in operands], settings)
-            return [
-                self.constant(item) if isinstance(item, np.ndarray) else Var(self, Constant("", type_, item))
-                for item, type_ in zip(data, types, strict=True)
-            ]
+            with suppress(TooMuch):  # and then it is left to the run
+                if self.draw is None:
+                    self.usage.admit(sum(map(literal_bytes, types)))
+                data = run_kernel(op, [None if var is None else var.known for var in operands], settings)
+                return [
+                    self.constant(item)
+                    if isinstance(item, np.ndarray)
+                    else Var(self, Constant("", type_, item))
+                    for item, type_ in zip(data, types, strict=True)
+                ]
         simpler = symbolic.compute(self, op, operands, attributes, types[0])
         if simpler is None and (rewritten := self._rewrite(op, operands, attributes, types[0])):
             _, simpler = rewritten
@@ -314,8 +325,7 @@ class Tracer(Emitter):
             sizes = (dims.product(item.shape) for item in types if isinstance(item, TensorType))
             return sum(size for size in sizes if isinstance(size, int))
 
-        is_modest = elements(types) <= 2 * elements([value.type for value in given]) + FOLD_ALLOWANCE
-        return not op.effect and is_modest and self.usage.may_fold(types)
+        return not op.effect and elements(types) <= 2 * elements([v.type for v in given]) + FOLD_ALLOWANCE
 
     def emit(
         self, op: Operator, operands: Sequence[Any], attributes: dict[str, Any], types: Sequence[Type]

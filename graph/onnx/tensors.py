@@ -40,6 +40,8 @@ def read_type(proto: onnx.TypeProto, name: str) -> Type:
     dtype = dtype_of(proto.tensor_type.elem_type)
     if not proto.tensor_type.HasField("shape"):
         return UnknownType(dtype)
+    if (rank := len(proto.tensor_type.shape.dim)) > MAX_RANK:
+        raise ModelError(f"{name!r} has {rank} axes, and a tensor can have {MAX_RANK}")
     return TensorType(dtype, [size(*item) for item in enumerate(proto.tensor_type.shape.dim)])
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
+from graph.allowance import admit
 from graph.errors import ModelError
 from graph.ops.common import check_choice, check_rank, in_float32, mean, move_axis, pick, reduce, take
 from graph.ops.quantize import UINT8, by_column
@@ -176,6 +177,7 @@ def matmul_n_bits(
     blocks = dims.ceildiv(K, block_size)
     codes = _unpacked(b, packed.reshape((N, packed.size // N)), blocks * block_size, bits)
     if points is None:
+        admit(N * -(-K // block_size))
         points = b.constant(np.full((N, blocks), 2 ** (bits - 1), UINT8))
     elif points.dtype == UINT8:
         points = _unpacked(b, points.reshape((N, points.size // N)), blocks, bits)

@@ -7,6 +7,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from graph.allowance import admit
+from graph.errors import ShapeError
 from graph.ops.common import check_choice, concat, pick, reduce
 from graph.ops.ml_features import as_rows
 from graph.registry import composite, primitive
@@ -162,9 +164,13 @@ def svm_classifier(
     if not count:
         scores = votes = _affine(x, coefficients, rho[:1], classes)
     else:
+        fits = len(coefficients) == (classes - 1) * count and len(rho) == math.comb(classes, 2)
+        if not fits or min(vectors_per_class) < 0:
+            raise ShapeError(f"its coefficients and rho do not fit {classes} classes and {count} vectors")
+        b.usage.add_weight(duals := np.reshape(coefficients, (classes - 1, count)))
+        admit(len(rho) * (count + classes) * FLOAT64.itemsize)
         # Each pair of classes has a machine of its own, over the vectors of those two classes.
         pairs, owner = list(combinations(range(classes), 2)), np.repeat(range(classes), vectors_per_class)
-        duals = np.reshape(coefficients, (classes - 1, count))
         weights = np.array([duals[j - 1] * (owner == i) + duals[i] * (owner == j) for i, j in pairs])
         similar = _similarities(b, x, support_vectors, count, kernel_type, kernel_params)
         margins = _affine(similar, weights, rho, len(pairs))

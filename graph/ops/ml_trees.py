@@ -7,6 +7,7 @@ import numpy as np
 from attrs import frozen
 
 from graph import dims
+from graph.allowance import admit
 from graph.errors import ShapeError
 from graph.ops.common import check_choice, concat, pick, positions, reduce
 from graph.ops.ml_features import as_rows
@@ -91,6 +92,8 @@ def _scores(b: Tracer, x: Var, forest: Forest, votes: tuple[Array, ...], targets
     x = as_rows(x).astype(FLOAT64 if FLOAT64 in (x.dtype, forest.thresholds.dtype) else FLOAT32)
     kind, (leaves, columns, weights) = _AGGREGATES[aggregate], votes
     nothing = identity(kind, x.dtype)
+    b.usage.add_weight(weights)
+    admit(len(forest.modes) * targets * x.dtype.itemsize)
     table = np.full((len(forest.modes), targets), nothing, x.dtype)
     COMBINERS[kind].at(table, (leaves, columns), weights.astype(x.dtype))
     scores = pick(reduce(b.op.index(table, _leaves(b, x, forest)), kind, [1]), 1, 0)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
+from graph.allowance import admit
 from graph.dims import Dim
 from graph.dtypes import dtype_of
 from graph.errors import ShapeError
@@ -131,6 +132,7 @@ def mel_weight_matrix(b: Tracer, *operands: Var, output_datatype: int = 1) -> Va
     """Each triangle's corners are rounded down to whole bins, as ONNX Runtime has them."""
     settings: list[Any] = [b.value_of(operand).item() for operand in operands]
     bands, length, rate, *edges = settings
+    admit(8 * (abs(bands) + 2) * (abs(length) // 2 + 1) * FLOAT64.itemsize)
     low, high = (2595 * math.log10(1 + float(edge) / 700) for edge in edges)
     hertz = 700 * (10 ** (np.linspace(low, high, bands + 2, endpoint=False) / 2595) - 1)
     corners = (length + 1) * hertz // rate

@@ -1,6 +1,7 @@
 """Operators that cut a tensor, or pad it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from graph import dims
 from graph.dims import Dim
@@ -84,10 +85,13 @@ def split(
         b.require(dims.equal(sum(sizes), size), "parts of sizes {} do not add up to {}", sizes, size)
     else:
         count = outputs if num_outputs is None else num_outputs
+        if count > outputs:
+            raise ShapeError(f"num_outputs is {count}, but it has {outputs} outputs")
         part = dims.ceildiv(size, count)
         sizes = (*[part] * (count - 1), size - part * (count - 1))
     require_sizes(b, sizes)
-    return [take(x, axis, sum(sizes[:k]), part) for k, part in enumerate(sizes)]
+    starts = accumulate(sizes[:outputs], initial=0)
+    return [take(x, axis, start, part) for start, part in zip(starts, sizes[:outputs], strict=False)]
 
 
 def _spread(amounts: Sequence[Dim], axes: Sequence[int], rank: int) -> list[Dim]:

@@ -158,19 +158,22 @@ def tf_idf_vectorizer(
         raise ShapeError(f"expected one or two axes, not {x.type}")
     pool = tuple(pool_strings or pool_int64s)
     spans = enumerate(zip(ngram_counts, (*ngram_counts[1:], len(pool)), strict=True), 1)
+    if not all(0 <= start <= len(pool) for start in ngram_counts) or min(ngram_indexes) < 0:
+        raise ShapeError("ngram_counts must be positions in the pool, and ngram_indexes cannot be negative")
     grams = [pool[at : at + length] for length, (start, end) in spans for at in range(start, end, length)]
     width = max(ngram_indexes) + 1
     counts = b.op.count_ngrams(
         x,
         columns=dict(zip(grams, ngram_indexes, strict=True)),
         width=width,
-        lengths=tuple(range(min_gram_length, max_gram_length + 1)),
+        lengths=tuple(range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)),
         skips=max_skip_count,
     )
     if mode == "IDF":
         counts = b.op.minimum(counts, 1)
     if mode == "TF" or not weights:
         return counts
+    admit(width * FLOAT32.itemsize)
     by_column = np.ones(width, FLOAT32)
     by_column[list(ngram_indexes)] = weights
     return counts * by_column
@@ -184,7 +187,7 @@ def count_ngrams(
     counts = np.zeros((len(rows), width), FLOAT32)
     for row, tally in zip(rows, counts, strict=True):
         for length in lengths:
-            for stride in range(1, 2 + skips * (length > 1)):
+            for stride in range(1, 2 + min(skips, len(row)) * (length > 1)):
                 grams = zip(*(row[k * stride :] for k in range(length)), strict=False)
                 np.add.at(tally, [columns[gram] for gram in grams if gram in columns], 1)
     return counts.reshape(*x.shape[:-1], width)

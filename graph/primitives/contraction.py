@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph import dims
-from graph.allowance import admit
+from graph.allowance import ARRAY_OBJECT, admit
 from graph.dims import Shape
 from graph.errors import ShapeError
 from graph.primitives.elementwise import shared_dtype
@@ -85,6 +85,7 @@ def _taps(
 ) -> Iterator[tuple[Ints, Array]]:
     """Each position in the window, with what it sees at every output position."""
     admit(math.prod((*x.shape[:2], *map(sum, zip(x.shape[2:], before, after, strict=True)))) * x.itemsize)
+    admit(math.prod(window) * ARRAY_OBJECT)
     padded = np.pad(
         x, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=np.array(fill, x.dtype)
     )

@@ -26,7 +26,11 @@ def _joint_type(b: Tracer, dtype: DType, *operands: Var) -> TensorType:
 def _define(name: str, kernel: Callable[..., Any], kinds: str, result: DType | None = None) -> None:
     """`kinds` lists what it accepts: (f)loats, (i)ntegers, (b)ooleans and (o)thers, such as strings."""
 
+    arity = getattr(kernel, "nin", None) or kernel.__code__.co_argcount
+
     def infer(b: Tracer, *operands: Var) -> TensorType:
+        if len(operands) != arity:  # NumPy would write into one too many
+            raise ShapeError(f"{name} takes {arity} inputs, not {len(operands)}")
         dtype = shared_dtype(*operands)
         kind = "f" if is_float(dtype) else "i" if "int" in dtype.name else "b" if dtype == BOOL else "o"
         if kind not in kinds:

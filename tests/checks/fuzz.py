@@ -4,7 +4,8 @@
     python -m tests.checks.fuzz onnx --seed 1 --case 4711     # repeats one case, and shows it
 
 A case depends only on its target, the seed and its number. Cases run in a forked process with bounded
-memory and time, so a crash, a hang and a blow-up are findings too. It needs Linux.
+memory and time, so a crash, a hang and a blow-up are findings too. So is a run that generated code completes
+and NumPy refuses. It needs Linux.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -121,9 +123,8 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
     targets = args.targets or list(TARGETS)
     os.environ["HYBRID_CACHE_BYTES"] = "0"
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, chdir(name):  # where any path that a case makes up leads
         os.environ["HYBRID_CACHE_DIR"] = name
-        os.chdir(name)  # where any path that a case makes up leads
         if args.case is not None:
             faulthandler.enable()
             attempt(targets[0], args.seed, args.case, Path(name), lambda item: print(item, flush=True))

@@ -191,7 +191,9 @@ def _can_share_loop(first: Nest, stage: Stage, needed: set[Scalar]) -> bool:
 def _finish_kernels(block: Block, uses: Uses) -> Block:
     for statement in block:
         if isinstance(statement, Nest | Blocked):
-            statement.private = {b for b in statement.writes() if uses[b] == 1 and not b.external}
+            # A result that nothing reads at all, as when only an empty slice of it is used, is still stored.
+            own = set(statement.writes()).intersection(statement.reads())
+            statement.private = {b for b in own if uses[b] == 1 and not b.external}
         if isinstance(statement, Kernel):
             statement.finish()
     return block

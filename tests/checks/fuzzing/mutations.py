@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import math
+from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 
@@ -120,23 +122,35 @@ def _value(rng, type_, known, sizes):
     return array(rng, dtype, shape if fits else ())
 
 
-def load(source, **options):
-    return hybrid.load(source, **{"max_run_bytes": RUN_BYTES} | options)
+def _run(network, feeds):
+    """A model may ask for an endless loop, so a run need only stop when it is cancelled."""
+    with suppress(TimeoutError):
+        return asyncio.run(asyncio.wait_for(network.run(feeds), RUN_SECONDS))
 
 
-def exercise(rng, network, known, show):
-    """Runs it twice. A model may ask for an endless loop, so a run need only stop when it is cancelled."""
+def _compare(outputs, oracle, feeds):
+    """Code that reads outside an array seldom crashes, but NumPy would have refused to."""
+    try:
+        expected = _run(oracle(), feeds) or {}
+    except hybrid.HybridError as error:
+        if "memory" in str(error) or "max_" in str(error):
+            return
+        raise AssertionError(f"only the host refuses: {error}") from None
+    for name, value in expected.items():
+        if isinstance(value, np.ndarray):
+            assert (outputs[name].dtype, outputs[name].shape) == (value.dtype, value.shape)
 
-    async def run(feeds):
-        try:
-            await asyncio.wait_for(network.run(feeds), RUN_SECONDS)
-        except TimeoutError:
-            show("cancelled")
 
-    with network:
+def exercise(rng, source, options, known, show):
+    """Loads it, and runs it twice. `known` has values that suited the inputs before the damage."""
+    options = {"max_run_bytes": RUN_BYTES, "seed": 0} | options
+    oracle = cache(partial(hybrid.load, source, **options | {"executor": "host"}))
+    with hybrid.load(source, **options) as network:
         str(network.model)
         for _ in range(2):
             sizes = {}
             needed = (spec for spec in network.model.inputs.values() if not spec.has_default)
             show(feeds := {s.name: _value(rng, s.type, known.get(s.name), sizes) for s in needed})
-            asyncio.run(run(feeds))
+            outputs = _run(network, feeds)
+            if outputs and any(part.executor == "native" for part in network.model.partitions):
+                _compare(outputs, oracle, feeds)

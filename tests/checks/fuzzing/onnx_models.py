@@ -228,4 +228,4 @@ def case(rng, folder, show):
     show(options)
     if rng.random() < 0.1:
         str(hybrid.read_graph(data))
-    mutations.exercise(rng, mutations.load(data, **options), values, show)
+    mutations.exercise(rng, data, options, values, show)

@@ -56,7 +56,7 @@ def build(rng, options, show, folder):
     if rng.random() < 0.1:
         hybrid.save(model(), folder / "model.hybrid", **options)
     executor = "native" if rng.random() < 0.1 else "host"
-    mutations.exercise(rng, mutations.load(model(), **{"executor": executor} | options), {}, show)
+    mutations.exercise(rng, model(), {"executor": executor} | options, {}, show)
 
 
 @mutations.prepared_by(model)

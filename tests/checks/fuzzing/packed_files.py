@@ -64,4 +64,4 @@ def case(rng, folder, show):
             file.tasks()
             for weight in file.weights().values():
                 file.tensor(weight)
-    mutations.exercise(rng, mutations.load(path, **settings), values, show)
+    mutations.exercise(rng, path, settings, values, show)
