@@ -13,6 +13,7 @@ import faulthandler
 import mmap
 import os
 import random
+import re
 import resource
 import signal
 import sys
@@ -101,11 +102,11 @@ def fuzz(target, seed, folder, seconds=float("inf"), cases=sys.maxsize):
         _, status, usage = os.wait4(child, 0)
         cpu += usage.ru_utime + usage.ru_stime
         if code := os.waitstatus_to_exitcode(status):
-            frames = [
-                line.split("/")[-1] for line in (folder / "trace").read_text().splitlines() if "File" in line
-            ]
+            frames = re.findall(
+                r'/(?:executors|graph|hybrid)/(\S+)", line (\d+)', (folder / "trace").read_text()
+            )
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            report(target, counts[NEXT] - 1, f"{cause} at {' < '.join(frames[:4])}")
+            report(target, counts[NEXT] - 1, f"{cause} at {' < '.join(map(':'.join, frames[:4]))}")
             counts[FOUND] += 1
     totals = dict(zip(("cases", "accepted", "refused", "findings"), map(int, counts), strict=True))
     return Counter(totals | {"seconds": round(time.monotonic() - start), "CPU seconds": round(cpu)})
