@@ -194,7 +194,18 @@ class Function:
                 f"llvm.masked.{'store' if address.lanes == 1 else 'scatter'}.{data.suffix}.{address.suffix}"
             )
             chosen = self.const(1, BIT) if mask is None else mask
-            self.call(name, data, address, self.const(data.kind.size, I32), chosen.splat(data.lanes))
+            chosen = chosen.splat(data.lanes)
+            if address.lanes == 1 and not data.kind.is_float and self.target.has("avx512bw"):
+                chosen = self._opaque(chosen)
+            self.call(name, data, address, self.const(data.kind.size, I32), chosen)
+
+    def _opaque(self, mask: Reg) -> Reg:
+        """Where LLVM sees that a store which narrows integers has one lane, it writes that at its old width."""
+        bits = f"i{mask.lanes}"
+        word = self.effect(f"zext {bits} {self.effect(f'bitcast {mask} to {bits}', I64).name} to i64", I64)
+        word = self.effect(f'call i64 asm "", "=r,0"({word})', I64)
+        short = self.effect(f"trunc {word} to {bits}", I64)
+        return self.effect(f"bitcast {bits} {short.name} to {mask.type}", BIT, mask.lanes)
 
     def prefetch(self, address: Reg, locality: int = 3) -> None:
         self.call("llvm.prefetch.p0", address, *(self.const(n, I32) for n in (0, locality, 1)))
