@@ -210,6 +210,12 @@ def _top(batch: Symbol, node: Node, x: Rows, **attributes: Any) -> Mark:
     return x
 
 
+@_rule("descend")
+def _descend(batch: Symbol, node: Node, x: Rows, *tables: Mark, depth: int) -> Mark:
+    _require(x.axis == 0, "takes the rows for features")
+    return x
+
+
 @_rule("matmul", "matmul_integer")
 def _matmul(batch: Symbol, node: Node, x: Mark, y: Mark) -> Mark:
     left, right, rank = (len(_shape(value)) for value in (*node.inputs, node.outputs[0]))

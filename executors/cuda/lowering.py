@@ -32,7 +32,7 @@ from graph.types import FLOAT32, FLOAT64, Array
 
 Ints = tuple[int, ...]
 OWN_RULES: dict[str, Rule] = {}
-LEFT_OUT = ("compress", "top", "append")
+LEFT_OUT = ("compress", "top", "descend", "append")
 # A convolution with no more products than this for each result, or fewer filters, needs no matrix.
 MAX_DIRECT_DEPTH, MIN_COLUMNS = 32, 4
 

@@ -49,6 +49,10 @@ class Buffer:
         return dims.product(self.shape)
 
 
+def external(data: Array) -> Buffer:
+    return Buffer(data.dtype, data.shape, external=True, data=data)
+
+
 class Scalar:
     """An interned expression. `op` is an element-wise primitive, or one of these:
 

@@ -1,18 +1,17 @@
-"""Tree ensembles. Every row descends every tree at once, one level in each trip of a loop."""
+"""Tree ensembles."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import Factory, frozen
 
 from graph import dims
 from graph.allowance import admit
 from graph.errors import ShapeError
-from graph.ops.common import check_choice, concat, pick, positions, reduce
+from graph.ops.common import check_choice, concat, pick, reduce
 from graph.ops.ml_features import as_rows
 from graph.ops.ml_models import TRANSFORMS, best_label, both_sides, transformed
-from graph.primitives.control import trace_loop
 from graph.primitives.indexing import COMBINERS
 from graph.primitives.reduction import identity
 from graph.registry import composite
@@ -21,7 +20,11 @@ from graph.types import FLOAT32, FLOAT64, INT32, Array
 from graph.var import Var
 
 _MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))
-_MEMBER, _LEAF = len(_MODES) - 1, len(_MODES)
+_NEQ, _MEMBER, _LEAF = range(len(_MODES) - 2, len(_MODES) + 1)
+# For each mode and for a leaf: whether a value that is less, equal or greater takes the true branch.
+_TRUE_IF = np.array(
+    [[int(c) for c in row] for row in ["110", "100", "011", "001", "010", "101", "000", "000"]], bool
+)
 _AGGREGATES = {"AVERAGE": "sum", "SUM": "sum", "MIN": "min", "MAX": "max"}
 
 
@@ -35,7 +38,7 @@ class Forest:
     thresholds: Array
     nan_is_true: Array
     children: Array  # the false one, then the true one
-    members: Array | None = None  # padded with NaN
+    members: Mapping[int, Array] = Factory(dict)  # by node
 
     def depth(self) -> int:
         level = self.roots
@@ -46,44 +49,44 @@ class Forest:
         raise ShapeError("a tree has a cycle")
 
 
-def _passes(b: Tracer, forest: Forest, node: Var, value: Var) -> Var:
-    """Whether each value takes the true branch of its node. Only the modes in use cost anything."""
-    limit = b.op.index(forest.thresholds.astype(value.dtype), node)
-    comparisons = value.__le__, value.__lt__, value.__ge__, value.__gt__, value.__eq__, value.__ne__
-    result = None
-    for mode in np.unique(forest.modes[forest.modes != _LEAF]).tolist():
-        if mode == _MEMBER and forest.members is not None:
-            found = b.op.index(forest.members.astype(value.dtype), node) == value.reshape((*value.shape, 1))
-            test = pick(reduce(found, "max", [2]), 2, 0)
-        else:
-            test = comparisons[mode](limit)
-        result = test if result is None else b.op.where(b.op.index(forest.modes == mode, node), test, result)
-    assert result is not None
-    return (
-        result | (value != value) & b.op.index(forest.nan_is_true, node)
-        if forest.nan_is_true.any()
-        else result
-    )
+def _by_outcome(forest: Forest) -> tuple[Array, Array, Array]:
+    """The features, thresholds and children that `descend` takes. A set of members becomes a search tree."""
+    taken = np.column_stack([_TRUE_IF[forest.modes], forest.nan_is_true | (forest.modes == _NEQ)])
+    children = np.take_along_axis(forest.children, taken.astype(np.intp), 1).tolist()
+    features, thresholds = (forest.features * (forest.modes != _LEAF)).tolist(), forest.thresholds.tolist()
+
+    def search(node: int, members: Array) -> int:
+        no, yes = forest.children[node].tolist()
+        if not len(members):
+            return int(no)
+        middle = len(members) // 2
+        children.append([search(node, members[:middle]), yes, search(node, members[middle + 1 :]), no])
+        features.append(features[node])
+        thresholds.append(members[middle])
+        return len(children) - 1
+
+    for node, members in forest.members.items():
+        children[node][:3] = [search(node, np.unique(members))] * 3
+    return np.array(features, INT32), np.array(thresholds), np.array(children, INT32)
 
 
 def _leaves(b: Tracer, x: Var, forest: Forest) -> Var:
     """The leaf that each row reaches in each tree."""
-    start = b.constant(forest.roots, INT32).expand((x.shape[0], len(forest.roots)))
+    nodes = np.concatenate([forest.roots, forest.children.ravel()])
+    if not len(forest.roots) or nodes.min() < 0 or nodes.max() >= len(forest.modes):
+        raise ShapeError("a tree refers to a node that it does not have")
     if not (depth := forest.depth()):
-        return start
-    is_branch = forest.modes != _LEAF
-    features, children = (forest.features * is_branch).astype(INT32), forest.children.astype(INT32)
+        return b.constant(forest.roots, INT32).expand((x.shape[0], len(forest.roots)))
+    features, thresholds, children = _by_outcome(forest)
+    if features.min() < 0 or not len(features) == len(thresholds) == len(children):
+        raise ShapeError("each node of a tree needs a threshold, and a feature that is not negative")
     needed = int(features.max()) + 1
     b.require(
         dims.at_least(x.shape[1], needed), "the trees read {} features, but there are {}", needed, x.shape[1]
     )
-
-    def descend(_: Var, state: Sequence[Var]) -> list[Var]:
-        value = b.op.index(x, *b.align(positions(b, start.shape, 0), b.op.index(features, state[0])))
-        node = b.op.index(children, state[0], _passes(b, forest, state[0], value).astype(INT32))
-        return [reduce(b.op.index(is_branch, node), "max", [0, 1]).reshape(()), node]
-
-    return trace_loop(b, b.tensor_of(depth), b.constant(True), [start], descend)[0]
+    return b.op.descend(
+        x, forest.roots.astype(INT32), features, thresholds.astype(x.dtype), children, depth=depth
+    )
 
 
 def _scores(b: Tracer, x: Var, forest: Forest, votes: tuple[Array, ...], targets: int, aggregate: str) -> Var:
@@ -130,12 +133,8 @@ def tree_ensemble(
         )
         return np.concatenate([ids, leaves])
 
-    members = None
-    if (listed := settings.get("membership_values")) is not None:
-        sets = np.split(listed, np.flatnonzero(np.isnan(listed)) + 1)
-        members = np.full((len(modes), max(map(len, sets))), np.nan)
-        for node, values in zip(np.flatnonzero(modes == _MEMBER), sets, strict=False):
-            members[node, : len(values)] = values
+    listed = settings.get("membership_values", np.empty(0))
+    sets = (each[~np.isnan(each)] for each in np.split(listed, np.flatnonzero(np.isnan(listed)) + 1))
     forest = Forest(
         np.array(settings["tree_roots"]),
         extended(modes, _LEAF),
@@ -143,7 +142,7 @@ def tree_ensemble(
         extended(settings["nodes_splits"]),
         extended(_flags(settings, len(modes))),
         np.stack([child("false"), child("true")], 1),
-        None if members is None else extended(members, np.nan),
+        dict(zip(np.flatnonzero(modes == _MEMBER).tolist(), sets, strict=False)),
     )
     votes = leaves, np.array(settings["leaf_targetids"]), weights
     scores = _scores(b, x, forest, votes, n_targets, list(_AGGREGATES)[aggregate_function])

@@ -10,7 +10,7 @@ from graph.errors import ShapeError
 from graph.primitives.elementwise import shared_dtype
 from graph.registry import primitive
 from graph.tracer import Tracer
-from graph.types import BOOL, INT64, Array, TensorType, is_float
+from graph.types import BOOL, INT32, INT64, Array, TensorType, is_float
 from graph.var import Var
 
 COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -91,3 +91,25 @@ def top(x: Array, *, count: int, largest: bool) -> Array:
     if not largest:
         return np.argsort(keys, kind="stable")[..., :count]
     return np.asarray(x.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable")[..., ::-1])[..., :count]
+
+
+def descend_type(b: Tracer, x: Var, roots: Var, *tables: Var, depth: int) -> TensorType:
+    return TensorType(INT32, (x.shape[0], *roots.shape))
+
+
+@primitive("descend", descend_type)
+def descend(
+    x: Array, roots: Array, features: Array, thresholds: Array, children: Array, *, depth: int
+) -> Array:
+    """The leaf that each row of `x` reaches in each tree, after about `depth` steps at most.
+
+    The tables are constant and in range, and have no cycles. A node has four `children`, for a feature that is
+    less than its threshold, equal, greater, and NaN. Those of a leaf are the leaf itself.
+    """
+    nodes: Array = np.broadcast_to(roots, (len(x), len(roots)))
+    while True:
+        value, limit = np.take_along_axis(x, features[nodes], 1), thresholds[nodes]
+        outcome = np.sum([~(value < limit), ~(value <= limit), np.isnan(value)], 0)
+        before, nodes = nodes, children[nodes, outcome]
+        if np.array_equal(before, nodes):
+            return nodes

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
 from attrs import evolve
@@ -43,6 +44,18 @@ def test_every_size_of_tile_and_tail(shape):
     native.run(np.full((100, len(w)), np.nan, np.float32))
     for rows in (0, 1, 3, 4, 5, 6, 7, 8, 9, 97, 250):
         assert error(native, noise(rows, len(w)), w) < 8
+
+
+@needs_avx512
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_weights_stay_narrow(narrow):
+    w = (noise(200, 192) / 30).astype(narrow).astype(np.float32)
+    native = multiplying(w)
+    assert sum(data.nbytes for data in native.region().program.constants.values()) < 0.6 * w.nbytes
+    for rows in (1, 5, 36, 37, 130):
+        x = noise(rows, len(w))
+        x[0, 1:] = 0
+        assert error(native, x, w) < 8
 
 
 def spikes(x, w):

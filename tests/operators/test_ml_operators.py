@@ -153,3 +153,31 @@ def test_a_tree_with_a_cycle_is_refused():
     trees["nodes_truenodeids"] = [0] * len(trees["nodes_modes"])
     with pytest.raises(hybrid.ModelError, match="cycle"):
         hybrid.load(in_domain("ai.onnx.ml", "TreeEnsembleRegressor", ROWS, n_targets=1, **trees)[0])
+
+
+@pytest.mark.parametrize("executor", ["native", "host"])
+def test_trees_test_membership_of_large_sets(executor):
+    """Eleven trees of one branch each, on more rows than a block has."""
+    sets = [np.arange(k, 60, k + 2, dtype=np.float32)[::-1] for k in range(10)] + [np.empty(0, np.float32)]
+    count = len(sets)
+    x = np.append(np.arange(-1, 70, 0.5), np.nan).astype(np.float32)[:, None]
+    b = hybrid.GraphBuilder()
+    scores = getattr(b.op, "ai.onnx.ml::TreeEnsemble")(
+        b.input("x", np.float32, ["rows", 1]),
+        n_targets=count,
+        tree_roots=list(range(count)),
+        nodes_modes=np.full(count, 6, np.uint8),
+        nodes_featureids=[0] * count,
+        nodes_splits=np.zeros(count, np.float32),
+        nodes_missing_value_tracks_true=[k % 2 for k in range(count)],
+        nodes_truenodeids=list(range(count)),
+        nodes_falsenodeids=[count] * count,
+        nodes_trueleafs=[1] * count,
+        nodes_falseleafs=[1] * count,
+        leaf_targetids=[*range(count), 0],
+        leaf_weights=np.float32([1] * count + [0]),
+        membership_values=np.concatenate([np.append(each, np.float32(np.nan)) for each in sets]),
+    )
+    found = hybrid.load(b.build(y=scores), executor=executor).run_sync({"x": x})["y"]
+    expected = np.hstack([np.isin(x, each) | np.isnan(x) & bool(k % 2) for k, each in enumerate(sets)])
+    np.testing.assert_array_equal(found, expected)

@@ -9,6 +9,7 @@ from graph.types import FLOAT32, Array
 
 STEPS = 3  # in each group of the depth: a pair, and one plain step
 LANES = 16
+NORM = 8  # as an exponent of two. It keeps weights that were float16 in the range of that
 MAX_EXPONENT, DEAD = 100, 2.0**-40
 # A weight is negligible below this share of its column's typical one. In normal noise 0.3% are.
 NEGLIGIBLE = 2.0**-8
@@ -20,7 +21,7 @@ MAX_EXCESS = 2.5  # how far a few large weights may raise the error of a column
 class Balanced:
     """`matrix * by_step[:, None] * by_column` is `weights[order]`. Each factor is zero or ± a power of two.
 
-    Every step of `matrix` is about as large as any other, and the paired steps of each column have a norm near 1.
+    The steps of `matrix` are about equally large, and the pairs of each column have a norm near `2**NORM`.
     """
 
     matrix: Array  # with steps of zeros to fill the last group
@@ -46,6 +47,11 @@ def _divided(matrix: Array, factors: Array) -> Array:
     return quotient
 
 
+def _is_round(sample: Array, largest: Array) -> bool:
+    """Whether they are small whole numbers in some unit."""
+    return not np.any(sample / _power_near(largest) * 2**12 % 1)
+
+
 def _order(outliers: Array, plain: Array, depth: int) -> Array:
     """Within each vector of each tap, the steps with the largest outliers take the plain places."""
     steps = np.arange(len(plain))
@@ -61,7 +67,7 @@ def balanced(weights: Array, depth: int) -> Balanced | None:
     Each tap has `depth` steps.
     """
     sizes = abs(weights)
-    if not sizes.max() < 1 / DEAD or not np.any(weights.view(np.uint32) & 0xFFF):
+    if not DEAD < (largest := sizes.max()) < 1 / DEAD or _is_round(weights[:, :8], largest):
         return None
     by_step = _power_near(_divided(sizes, _power_near(sizes.max(0))).mean(1, np.float64))
     # Training leaves some steps and columns with all but no weight, and those add all but no error.
@@ -83,6 +89,6 @@ def balanced(weights: Array, depth: int) -> Balanced | None:
         return None
     # Mixed signs keep the cross terms from adding up, where the inputs or the weights are all positive.
     by_step = by_step[order] * np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), len(order))
-    by_column = _power_near(np.maximum(norms, sizes.max(0) * NEGLIGIBLE))
+    by_column = _power_near(np.maximum(norms, sizes.max(0) * NEGLIGIBLE)) / 2**NORM
     matrix = _divided(_divided(weights[order], by_step[:, None]), by_column)
     return Balanced(np.pad(matrix, [(0, -len(order) % STEPS), (0, 0)]), order, by_step, by_column)

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attrs import define
 
@@ -20,7 +19,7 @@ from executors.native.kernels.loops import Point, nested, transposed, traverse, 
 from executors.native.kernels.panel import multiplier, widener
 from executors.native.kernels.step import Bindings, Code
 from executors.native.kernels.tile import Tile
-from executors.native.llvm.values import BIT, F32, I32, PTR, U64, Operand, Reg
+from executors.native.llvm.values import BIT, I32, PTR, U64, Reg
 from executors.native.scalars import (
     THREAD,
     THREADS,
@@ -45,6 +44,8 @@ BLOCK_COLUMNS = 64
 MAX_TABLE = 4096
 MAX_UNROLLED_TAPS = 12
 COLUMN = axis_symbol(0)
+# Multiplies a block of rows: takes the tile, the panel, the next panel, the sums and their stride.
+Multiply = Callable[[Tile, Reg, Reg, Reg, int], None]
 
 
 def inside(code: Code, limits: Sequence[tuple[Dim, Dim]], bindings: Bindings) -> Reg:
@@ -149,7 +150,7 @@ class Contraction(Blocked):
     def emit(self, code: Code, begin: Reg, end: Reg, stale: Reg | None = None) -> None:
         """With `blocking`, a thread keeps every panel that it packs, and packs again only if they are `stale`."""
         f, tile = code.f, self.tile
-        together = max(BLOCK_COLUMNS // tile.columns, 1)
+        together = -(-BLOCK_COLUMNS // tile.columns)
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
         zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
@@ -170,7 +171,8 @@ class Contraction(Blocked):
                 stop = last.min(first + together)
                 with f.range(first, stop) as index:
                     place = sums.at((index - first) * tile.columns, KINDS[tile.dtype])
-                    multiply(*self._panel(code, at, at[group], index, stale), place, together * tile.columns)
+                    panels_here = self._panel(code, at, at[group], index, stale)
+                    self._widening(code, multiply, rows, *panels_here, place, together * tile.columns)
                 start, offset = first * tile.columns, at[group] * columns
                 flat = code.dim(dense_offset(self.batch), at) * height + row
                 span = offset + start, offset + columns.min(stop * tile.columns)
@@ -180,50 +182,42 @@ class Contraction(Blocked):
     def _aligned_to(self) -> int:
         return math.gcd(self.tile.columns, *(scale for _, scale in dims.terms_of(self.columns)))
 
-    def _multiplying(
-        self, code: Code, table: Reg, rows: Reg, zeros: Reg
-    ) -> Callable[[Reg, Reg, Reg, int], None]:
-        """Multiplies a block of rows by `(panel, next panel, sums, stride of the sums)`."""
-        return partial(self._multiply, code, table, rows, (self._tap_count, zeros) if self.taps else ())
+    def _multiplying(self, code: Code, table: Reg, rows: Reg, zeros: Reg) -> Multiply:
+        f, taps = code.f, (self._tap_count, zeros) if self.taps else ()
+        steps = code.dim(dims.ceildiv(self.depth, self.tile.group))
 
-    def _multiply(
-        self,
-        code: Code,
-        table: Reg,
-        rows: Reg,
-        taps: Sequence[Operand],
-        panel: Reg,
-        following: Reg,
-        *sums: Operand,
-    ) -> None:
+        def multiply(tile: Tile, panel: Reg, following: Reg, sums: Reg, stride: int) -> None:
+            function = multiplier(f.module, tile, has_taps=bool(taps))
+            f.call(function, table, rows, steps, panel, following, sums, stride, *taps)
+
+        return multiply
+
+    def _widening(self, code: Code, multiply: Multiply, rows: Reg, panel: Reg, *rest: Any) -> None:
         """Narrow weights are widened in registers for a few rows, and once into scratch memory for many."""
         f, tile = code.f, self.tile
-        steps = code.dim(dims.ceildiv(self.depth, tile.group))
-
-        def run(tile: Tile, panel: Reg) -> None:
-            function = multiplier(f.module, tile, has_taps=bool(taps))
-            f.call(function, table, rows, steps, panel, following, *sums, *taps)
 
         def widen_first() -> None:
-            assert self.scratch is not None
-            total = steps * self._tap_count
-            place = code.pointer(self.scratch).at(code.dim(THREAD) * total * tile.columns, F32)
-            f.call(widener(f.module, tile), panel, total, place)
-            run(tile.widened, place)
+            place = self._own_scratch(code)
+            f.call(widener(f.module, tile), panel, code.dim(self._steps), place)
+            multiply(tile.widened, place, *rest)
 
-        few = rows <= (tile.direct.rows if tile.block else 6 * tile.rows)
-        f.either(
-            f.const(1, BIT) if tile == tile.widened else few, lambda: run(tile.direct, panel), widen_first
-        )
+        few = f.const(1, BIT) if tile == tile.widened else rows <= tile.direct_rows
+        f.either(few, lambda: multiply(tile.direct, panel, *rest), widen_first)
+
+    def _own_scratch(self, code: Code) -> Reg:
+        assert self.scratch is not None
+        share = code.dim(THREAD * dims.product(self.scratch.shape[1:]))
+        return code.pointer(self.scratch).at(share, KINDS[self.tile.dtype])
 
     @property
-    def _panel_bytes(self) -> Dim:
-        return self.tile.bytes_for(dims.ceildiv(self.depth, self.tile.group) * self._tap_count)
+    def _steps(self) -> Dim:
+        """In a panel."""
+        return dims.ceildiv(self.depth, self.tile.group) * self._tap_count
 
     def _panel(self, code: Code, at: Bindings, group: Reg, index: Reg, stale: Reg | None) -> tuple[Reg, Reg]:
         """The address of a panel, and of the one to prefetch."""
         tile = self.tile
-        size = code.dim(self._panel_bytes)
+        size = code.dim(tile.bytes_for(self._steps))
         if self.packed is not None:
             panel = code.pointer(self.packed).at((group * code.dim(self.panels) + index) * size)
             return panel, panel.at(size)

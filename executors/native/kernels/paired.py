@@ -4,8 +4,8 @@ Winograd's inner product gives `x0*w0 + x1*w1` as `(x0 + w1) * (x1 + w0)`, less 
 belongs to the row and one to the column. With every third step left plain, adders and multipliers are equally busy.
 
 Adding inputs to weights is accurate only if they are of one size. The weights are balanced beforehand, and each row
-is copied with a norm near 1. All factors are powers of two, so scaling rounds nothing. A row that is not finite, or
-that a few elements dominate, is multiplied plainly. No row affects another.
+is copied with the norm of a column. All factors are powers of two, so scaling rounds nothing. A row that is not
+finite, or that a few elements dominate, is multiplied plainly. No row affects another.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from functools import partial
 import numpy as np
 from attrs import define, evolve, field
 
-from executors.native.kernels.balance import LANES, STEPS, Balanced
-from executors.native.kernels.contraction import Contraction
+from executors.native.kernels.balance import LANES, NORM, STEPS, Balanced
+from executors.native.kernels.contraction import Contraction, Multiply
 from executors.native.kernels.loops import Point
 from executors.native.kernels.panel import multiplier
 from executors.native.kernels.step import Code
 from executors.native.kernels.tile import LINE, Tile
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.values import F32, I32, I64, PTR, Operand, Reg
-from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, load, typical
+from executors.native.scalars import THREADS, Buffer, Scalar, load, typical
 from executors.native.statements import volume
 from graph.dims import Dim, bounds
 from graph.types import FLOAT32, Array
@@ -44,7 +44,7 @@ HEADER = LINE // 4
 
 def pays(tile: Tile, rows: Dim, depth: int, columns: int) -> bool:
     large = depth >= MIN_DEPTH and columns >= MIN_COLUMNS and depth * columns >= MIN_WEIGHTS
-    return large and bounds(rows)[1] >= MIN_ROWS and tile.target.spare_adders and tile.stored == F32
+    return large and bounds(rows)[1] >= MIN_ROWS and tile.target.spare_adders and tile.dtype == FLOAT32
 
 
 def paired_tile(tile: Tile, columns: int) -> Tile:
@@ -73,7 +73,11 @@ class PairedContraction(Contraction):
         return [*super().operands(), load(self.factors, 0)]
 
     def finish(self) -> None:
-        self.scratch = Buffer(FLOAT32, (THREADS, self._block_rows, self._stride))
+        self.scratch = Buffer(FLOAT32, (THREADS, self._widened_size + self._block_rows * self._stride))
+
+    @property
+    def _widened_size(self) -> int:
+        return 0 if self.tile == self.tile.widened else self._steps * self.tile.columns
 
     @property
     def _length(self) -> int:
@@ -93,35 +97,29 @@ class PairedContraction(Contraction):
         return min(super()._block_rows, max(BLOCK_BYTES // (4 * self._length) // 24 * 24, 48))
 
     @property
-    def _panel_bytes(self) -> Dim:
-        return self.tile.bytes_for(self._steps)
-
-    @property
     def cycles(self) -> Dim:
         saved = self.panels * self.tile.vectors * self._length * (volume(self.rows) - 1) // 6
         return super().cycles - saved
 
     def _copies(self, code: Code) -> Reg:
-        assert self.scratch is not None
-        return code.pointer(self.scratch).at(code.dim(THREAD) * (self._block_rows * self._stride), F32)
+        return self._own_scratch(code).at(self._widened_size, F32)
 
-    def _multiplying(
-        self, code: Code, table: Reg, rows: Reg, zeros: Reg
-    ) -> Callable[[Reg, Reg, Reg, int], None]:
-        f, tile = code.f, self.tile
-        shape = typical(self.depth), self._tap_count, self._stride
+    def _multiplying(self, code: Code, table: Reg, rows: Reg, zeros: Reg) -> Multiply:
+        # Widening in registers needs the adders too, so it goes with plain products.
+        f, least = code.f, MIN_ROWS if self.tile == self.tile.widened else self.tile.direct_rows + 1
+        shape = typical(self.depth), self._tap_count, self._stride, least
         copier = f.module.shared(("copier", shape), partial(_write_copier, f.module, *shape))
         order = f.reserve(self._block_rows * 8)
         paired = f.call(
             copier, table, rows, code.pointer(self.factors), self._copies(code), order, result=I64
         )
 
-        def multiply(panel: Reg, following: Reg, sums: Reg, stride: int) -> None:
+        def multiply(tile: Tile, panel: Reg, following: Reg, sums: Reg, stride: int) -> None:
             parts: Sequence[tuple[Tile, Operand, Reg]] = (
                 (evolve(tile, paired=True), 0, paired),
                 (tile, paired, rows - paired),
             )
-            for each, first, count in parts:
+            for each, first, count in parts[tile != tile.widened :]:
                 with f.when(count > 0):
                     function, place = multiplier(f.module, each, has_taps=False), sums.at(first * stride, F32)
                     f.call(
@@ -143,12 +141,12 @@ class PairedContraction(Contraction):
                 f.load(factors.at(column + shift, F32), F32, point.lanes, point.mask)
                 for shift in (0, typical(self.columns))
             )
-            return (read(point, column) - (other * is_paired + cross)) * factor * scale
+            return (read(point, column) - (other * is_paired + cross)) * (factor * scale)
 
         return restored
 
 
-def _write_copier(module: Module, depth: int, taps: int, stride: int) -> Function:
+def _write_copier(module: Module, depth: int, taps: int, stride: int, least: int) -> Function:
     """`(table, rows, factors, copies, order)` lists the copies in `order`, and gives how many are to be paired."""
     f, lanes = Function(module, [PTR, I64, PTR, PTR, PTR], "i64"), LANES
     table, rows, factors, copies, order = f.args
@@ -191,13 +189,13 @@ def _write_copier(module: Module, depth: int, taps: int, stride: int) -> Functio
             if left := depth % lanes:
                 gather(f.const(depth - left), 0, f.vector(range(lanes), I32) < left)
         size, square = (total([cell.get() for cell in cells]) for cells in (sizes, squares))
-        is_paired = (size * size > square * MIN_SPREAD) & (square > 2.0**-100) & (rows >= MIN_ROWS)
+        is_paired = (size * size > square * MIN_SPREAD) & (square > 2.0**-100) & (rows >= least)
         place = is_paired.select(paired.get(), rows - 1 - (row - paired.get()))
         paired.set(paired.get() + is_paired.to(I64))
         f.store(order.at(place, PTR), copy)
         half = ((square.bits(I32) >> 23 & 0xFF) - 127) >> 1  # the pairs hold two thirds of the squares
         f.store(header.at(PLACE, I32), place.to(I32))
-        f.store(header.at(FACTOR, I32), (127 + half) << 23)
+        f.store(header.at(FACTOR, I32), (127 - NORM + half) << 23)
         f.store(header.at(IS_PAIRED, F32), is_paired.to(F32))
     # A loop of its own, so that it need not wait for each row's sums.
     with f.range(0, rows) as row:

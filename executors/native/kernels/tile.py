@@ -80,6 +80,11 @@ class Tile:
         """The tile for as many rows as pay for widening narrow weights in registers."""
         return evolve(self, rows=min(self.rows, 3)) if self.block else self
 
+    @property
+    def direct_rows(self) -> int:
+        """The most rows for which that is faster than widening a whole panel first."""
+        return self.direct.rows if self.block else 6 * self.rows
+
     def pack_codes(self, codes: Array, scales: Array, points: Array) -> Array:
         """From [blocks, block, columns], and two of [blocks, 1, columns]."""
         each = 32 // self.bits

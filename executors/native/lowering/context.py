@@ -13,7 +13,7 @@ from attrs import Factory, define
 from executors.native.kernels.nest import Nest
 from executors.native.lowering.sharing import stored_values
 from executors.native.lowering.tensors import Order, Tensor, axes_of, innermost
-from executors.native.scalars import Buffer, Scalar, coefficient, loads, number, parts
+from executors.native.scalars import Buffer, Scalar, coefficient, external, loads, number, parts
 from executors.native.statements import Block, Kernel, Move, Require, Stage, Statement, Store
 from executors.native.target import Target
 from graph import dims
@@ -86,7 +86,7 @@ class Lowering:
     def constant(self, data: Array) -> Tensor:
         if data.size == 1:
             return Tensor(data.shape, number(data, data.dtype))
-        return Tensor.dense(Buffer(data.dtype, data.shape, external=True, data=data), data.shape)
+        return Tensor.dense(external(data), data.shape)
 
     def tensor(self, value: Value | None) -> Tensor:
         assert value is not None

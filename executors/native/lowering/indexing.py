@@ -6,14 +6,15 @@ from executors.native.kernels.arithmetic import COMBINERS
 from executors.native.kernels.loops import OUT_OF_RANGE
 from executors.native.kernels.nest import Nest
 from executors.native.kernels.selection import CHUNK, Compact, Join, Top
+from executors.native.kernels.trees import Descent, records
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
 from executors.native.lowering.tensors import Tensor, axes_of
-from executors.native.scalars import Buffer, Scalar, axis_symbols, cast, is_axis, load
+from executors.native.scalars import Buffer, Scalar, axis_symbols, cast, external, is_axis, load
 from executors.native.statements import Assign, Stage, Store
 from graph import dims
 from graph.dims import Dim, Shape, Symbol
-from graph.ir import Node
-from graph.types import BOOL, INT64
+from graph.ir import Constant, Node
+from graph.types import BOOL, INT32, INT64
 
 
 def _as_dimension(x: Scalar) -> Dim | None:
@@ -101,3 +102,13 @@ def top(lw: Lowering, node: Node, x: Tensor, *, count: Dim, largest: bool) -> Te
     rows = axes_of((*x.shape[:-1], 1))
     lw.add(Top(rows, x.at(first), x.shape[-1], result.at(first), count, largest))
     return result
+
+
+@lowers("descend")
+def descend(lw: Lowering, node: Node, x: Tensor, *_: Tensor, depth: int) -> Tensor:
+    table, roots, leaves = records(*(value.data for value in node.inputs[1:] if isinstance(value, Constant)))
+    x, shape = lw.strided(x, (), 1), shape_of(node.outputs[0])
+    result = Tensor.empty(INT32, (shape[0], len(roots)))
+    first = x.at([x.symbols[0], 0])
+    lw.add(Descent(first, external(table), external(roots), leaves, depth, result.element.buffer))
+    return result.moved(shape, result.symbols)

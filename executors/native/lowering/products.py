@@ -16,6 +16,7 @@ from executors.native.scalars import (
     axis_symbol,
     axis_symbols,
     cast,
+    external,
     number,
     parts,
     positions,
@@ -35,10 +36,6 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     return Tensor(x.shape, cast(x.element, dtype))
 
 
-def external(data: Array) -> Buffer:
-    return Buffer(data.dtype, data.shape, external=True, data=data)
-
-
 def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Array) -> Contraction:
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
     tile, (count, depth, columns) = kernel.tile.storing(matrices), matrices.shape
@@ -46,7 +43,8 @@ def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Arra
     tap = typical(kernel.depth)
     key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:
-        if pairs and (weights := balanced(matrices[0].astype(FLOAT32, copy=False), tap)):
+        weights = balanced(matrices[0].astype(FLOAT32, copy=False), tap) if pairs else None
+        if weights and (tile == tile.widened or kernel.tile.storing(weights.matrix) == tile):
             lw.packed[key] = external(paired_tile(tile, columns).pack(weights.matrix[None]))
             lw.packed[key, "factors"] = external(factor_table(weights, tap))
         else:

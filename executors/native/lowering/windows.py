@@ -14,12 +14,13 @@ from executors.native.kernels.window import Window
 from executors.native.kernels.winograd import EVEN, IMAGE, Axis, Winograd
 from executors.native.lowering.basic import padded, reduced, widened
 from executors.native.lowering.context import Lowering, lowers, shape_of, stride
-from executors.native.lowering.products import converted, external, with_weights
+from executors.native.lowering.products import converted, with_weights
 from executors.native.lowering.tensors import Tensor, axes_of, innermost
 from executors.native.scalars import (
     Scalar,
     axis_symbol,
     cast,
+    external,
     index,
     number,
     substitution,
