@@ -89,9 +89,13 @@ class KernelCode(Code):
     def _number(self, key: object, value: Dim) -> Reg:
         return self.numbers.setdefault(key, (Reg(self.f, f"%n{len(self.numbers)}", I64), value))[0]
 
+    def size(self, dim: Dim) -> Reg:
+        """A dimension that the host works out, which no thread then repeats."""
+        return self.f.const(dim) if isinstance(dim, int) else self._number(dim, dim)
+
     def _atom(self, atom: Atom, values: dict[Atom, Reg]) -> Reg:
-        if isinstance(atom, Symbol) and atom not in values:
-            return self._number(atom, atom)
+        if atom not in values and atom.symbols.isdisjoint(values):
+            return self.size(atom)
         return super()._atom(atom, values)
 
     def float32(self, bits: bytes) -> Reg:

@@ -9,7 +9,7 @@ import numpy as np
 from attrs import Factory, define
 
 from executors.cuda.code import HEADER, KernelCode, Unit, assemble
-from executors.cuda.kernels import Map, Product, Threaded
+from executors.cuda.kernels import Bundle, Map, Product, Threaded
 from executors.cuda.lowering import lower_region
 from executors.cuda.program import (
     Bind,
@@ -28,7 +28,7 @@ from executors.native.kernels.selection import Draw
 from executors.native.lowering.context import dtype_of, shape_of
 from executors.native.lowering.memory import MemoryPlan
 from executors.native.program import Site, Switches
-from executors.native.scalars import Buffer, Scalar, coefficient, load
+from executors.native.scalars import Buffer, Scalar, coefficient, is_axis, load
 from executors.native.statements import (
     Assign,
     Block,
@@ -92,6 +92,11 @@ def compile_graph(
 
 def _type(value: Value) -> TensorType:
     return TensorType(dtype_of(value), shape_of(value))
+
+
+def _off_axes(dim: Dim) -> Dim:
+    """An axis that no kernel runs along has a size that a check has found to be 1."""
+    return dims.substitute(dim, dict.fromkeys(filter(is_axis, dims.symbols_in(dim)), 0))
 
 
 def _known(x: Scalar) -> Dim | None:
@@ -161,7 +166,7 @@ class _Writer:
         numbers: dict[Dim, int] = {}
 
         def positions(values: Iterable[Dim]) -> tuple[int, ...]:
-            return tuple(numbers.setdefault(value, len(numbers)) for value in values)
+            return tuple(numbers.setdefault(value, len(numbers)) for value in map(_off_axes, values))
 
         checks, launches = [], []
         reserves: dict[tuple[int, int], Origin] = {}
@@ -195,19 +200,22 @@ class _Writer:
             numbers = positions(_geometry(kernel))
             return Multiply(kernel.result.dtype, self.rounds(kernel.origin), slots, numbers, kernel.origin)
         code = KernelCode(self.unit)
-        if isinstance(kernel, Threaded):
+        if isinstance(kernel, Threaded | Bundle):
             kernel.write(code)
             grid, extent = kernel.grid, (kernel.items, kernel.length)
         else:
             assert isinstance(kernel, Draw)
             kernel.emit(code, code.f.const(0), code.f.const(1))
             grid, extent = Grid.POINTS, (1, 1)
+        items, length = positions(extent)
         return Launch(
             self.unit.add(code.text(set(kernel.writes()))),
             tuple(map(self._slot, code.buffers)),
             positions(value for _, value in code.numbers.values()),
             grid,
-            *positions(extent),
+            items,
+            length,
+            kernel.origin,
         )
 
 

@@ -5,32 +5,30 @@ Both kinds of generated kernel take their geometry from the launch, so one text 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import nullcontext
+from itertools import accumulate
 
-from attrs import Factory, define, evolve
+from attrs import Factory, define
 
 from executors.cuda.code import KernelCode, Thread
 from executors.cuda.program import Grid
 from executors.native.kernels.arithmetic import KINDS
 from executors.native.kernels.loops import nested, perform, unflatten
-from executors.native.kernels.nest import Nest, combine
+from executors.native.kernels.nest import combine
 from executors.native.kernels.step import Bindings
 from executors.native.llvm.function import Cell
-from executors.native.llvm.values import F32, F64, I64, Reg
-from executors.native.lowering.fusion import Uses
-from executors.native.scalars import Buffer, Scalar, load, loads, positions, substitution, typical
-from executors.native.statements import Axes, Block, Kernel, Stage, Store, dense_offset, merge_axes, volume
+from executors.native.llvm.values import F32, F64, I64, U64, Reg
+from executors.native.scalars import Buffer, Scalar
+from executors.native.statements import Axes, Kernel, Stage, Store, volume
 from graph import dims
 from graph.dims import Dim, Symbol
 from graph.primitives.reduction import identity
 
 PART = Symbol("@part")
+WARP = 32
 RUN = 64  # additions into one float32 before it joins a float64 total
 LONG = 16384  # elements of a reduction, below which no thread's sum needs that
-# A long reduction with few results is cut into parts, so that there are enough blocks.
-FEW_RESULTS, MAX_PARTS = 4096, 128
-PART_LENGTH = {Grid.ROWS: 4096, Grid.COLUMNS: 256}
 
 
 @define(eq=False)
@@ -53,7 +51,7 @@ class Threaded(Kernel):
         return [buffer for buffer in super().reads() if buffer not in self.unstored]
 
     def writes(self) -> list[Buffer]:
-        return [buffer for buffer in _targets(self.stages) if buffer not in self.unstored]
+        return [buffer for buffer in targets(self.stages) if buffer not in self.unstored]
 
     def inner(self, stage: Stage) -> Axes:
         return stage.axes[len(self.outer) :]
@@ -74,7 +72,7 @@ class Threaded(Kernel):
         raise NotImplementedError
 
 
-def _targets(stages: Iterable[Stage]) -> list[Buffer]:
+def targets(stages: Iterable[Stage]) -> list[Buffer]:
     return [store.target.buffer for stage in stages for store in stage.stores]
 
 
@@ -87,13 +85,17 @@ def _start(code: KernelCode, store: Store) -> Cell:
 class Map(Threaded):
     """A thread for each item. It visits the inner axes in order, as scatters and running sums need."""
 
+    ordered: bool = False  # a scatter, which alone writes elements that have been written before
+
     @property
     def items(self) -> Dim:
         return volume(self.outer) * dims.at_least(volume(self.inner(self.stages[0])), 1)
 
-    def write(self, code: KernelCode) -> None:
-        (stage,), item = self.stages, code.place("ctaid.x") * code.place("ntid.x") + code.place("tid.x")
-        with code.f.when(item < code.dim(volume(self.outer))):
+    def write(self, code: KernelCode, first: Dim = 0) -> None:
+        """`first` is the thread of the launch that takes its first item."""
+        (stage,), thread = self.stages, code.place("ctaid.x") * code.place("ntid.x") + code.place("tid.x")
+        item = thread - code.size(first)
+        with code.f.when(item.bits(U64) < code.size(self.items).bits(U64)):
             totals = {store: _start(code, store) for store in stage.stores if store.running}
             with nested(code, self.inner(stage), unflatten(code, self.outer, item)) as bindings:
                 point = self.thread(code, bindings, {})
@@ -102,6 +104,37 @@ class Map(Threaded):
                     total.set(combine(store, total.get(), point.value(store.value)))
                     if store.target.buffer not in self.unstored:
                         point.store(store.target, total.get())
+
+
+@define(eq=False)
+class Bundle(Kernel):
+    """Maps that do not depend on each other, in one launch. Each has whole warps to itself."""
+
+    maps: list[Map]
+    grid: Grid = Grid.POINTS
+    length: Dim = 1
+
+    @property
+    def label(self) -> str:
+        return " and ".join(each.label for each in self.maps)
+
+    def reads(self) -> list[Buffer]:
+        return [buffer for each in self.maps for buffer in each.reads()]
+
+    def writes(self) -> list[Buffer]:
+        return [buffer for each in self.maps for buffer in each.writes()]
+
+    def _starts(self) -> list[Dim]:
+        rooms = (dims.ceildiv(each.items, WARP) * WARP for each in self.maps)
+        return list(accumulate(rooms, initial=0))
+
+    @property
+    def items(self) -> Dim:
+        return self._starts()[-2] + self.maps[-1].items
+
+    def write(self, code: KernelCode) -> None:
+        for each, first in zip(self.maps, self._starts(), strict=False):
+            each.write(code, first)
 
 
 @define(eq=False)
@@ -137,7 +170,7 @@ class Reduction(Threaded):
                 if not totals and position + 1 < len(self.stages):
                     code.barrier()  # other lanes may read what this one stored
             else:
-                perform(once, stage.stores, _targets([stage]))
+                perform(once, stage.stores, targets([stage]))
             with code.f.when(self._lanes(code)[0].eq(0)):
                 for store in finished:
                     if store.target.buffer not in self.unstored:
@@ -202,64 +235,3 @@ class Product(Kernel):
 
     def writes(self) -> list[Buffer]:
         return [self.result]
-
-
-def spread_nests(block: Block, uses: Uses) -> Block:
-    """The last pass of fusion."""
-    result: Block = []
-    for statement in block:
-        if not isinstance(statement, Nest):
-            result.append(statement)
-            continue
-        kernels = _spread(statement)
-        kernels[0].nodes = statement.nodes
-        for kernel in kernels:
-            kernel.origin = statement.origin
-            private = {b for b in _targets(kernel.stages) if uses[b] == 1 and not b.external}
-            kernel.unstored = private - _reread(kernel) if not statement.ordered else set()
-        result += kernels
-    return result
-
-
-def _reread(kernel: Threaded) -> set[Buffer]:
-    """The buffers that carry elements from one stage to a later one."""
-    found = set()
-    for position, stage in enumerate(kernel.stages):
-        if kernel.inner(stage):
-            later = {x.buffer for other in kernel.stages[position + 1 :] for x in loads(other.sources)}
-            found |= later.intersection(store.target.buffer for store in stage.stores if not store.kind)
-    return found
-
-
-def _spread(nest: Nest) -> Sequence[Threaded]:
-    first, rows = nest.stages[0], nest.rows()
-    if len(nest.stages) > 1:
-        assert rows is not None
-        outer, dropped = merge_axes(rows, list(positions(x for stage in nest.stages for x in stage.scalars)))
-        inner = (stage.map(substitution(dropped)).merged(stage.axes[len(rows) :])[0] for stage in nest.stages)
-        return [Reduction(outer, [evolve(stage, axes=outer + stage.axes) for stage in inner], Grid.ROWS)]
-    # Updates that differ along an axis of the target cannot meet.
-    apart = dims.symbols_in(first.stores[0].target.offset) if nest.ordered else None
-    kept = tuple(a for a in first.axes if (a[0] not in first.reduced if apart is None else a[0] in apart))
-    stage, (kept, rest) = first.merged(kept, tuple(axis for axis in first.axes if axis not in kept))
-    if not first.reduced or first.stores[0].running:
-        return [Map(kept, [stage], Grid.POINTS)]
-    grid = Grid.COLUMNS if rows is None else Grid.ROWS
-    if not _pays_in_parts(stage, volume(kept), volume(rest), PART_LENGTH[grid]):
-        return [Reduction(kept, [stage], grid)]
-    parts = dims.maximum(dims.minimum(dims.ceildiv(volume(rest), PART_LENGTH[grid]), MAX_PARTS), 1)
-    outer, partial, final = ((PART, parts), *kept), [], []
-    for store in stage.stores:
-        place = load(Buffer(store.value.dtype, (volume(outer),)), dense_offset(outer))
-        partial.append(evolve(store, target=place) if store.kind else store)
-        final += [evolve(store, value=place)] if store.kind else []
-    return [
-        Reduction(outer, [Stage(outer + rest, tuple(partial))], grid, parts=parts),
-        Reduction(kept, [Stage((*kept, outer[0]), tuple(final))], Grid.COLUMNS),
-    ]
-
-
-def _pays_in_parts(stage: Stage, results: Dim, length: Dim, part: int) -> bool:
-    if typical(results) > FEW_RESULTS or dims.bounds(length)[1] < 4 * part:
-        return False
-    return typical(length) >= 4 * part or (isinstance(results, int) and results <= 8)

@@ -32,7 +32,7 @@ from executors.cuda.program import (
 )
 from executors.protocol import ABORTED
 from graph import dims
-from graph.dims import Symbol
+from graph.dims import INT64_MAX, INT64_MIN, Symbol
 from graph.errors import ClosedError, NodeError
 from graph.types import Array
 
@@ -41,12 +41,17 @@ BLOCK = 128  # the threads that a block aims for
 SATURATED = 1 << 18  # threads, beyond which more gain nothing
 
 
+def _blocks(items: int, together: int) -> tuple[int]:
+    if items > together * matrices.MAX_INT:
+        raise OverflowError(f"{items} elements are more than one kernel can be launched for")
+    return (-(-items // together),)
+
+
 @lru_cache(4096)
 def geometry(grid: Grid, items: int, length: int) -> tuple[tuple[int], tuple[int, int]]:
     """The blocks and their threads."""
     if grid == Grid.POINTS:
-        together = min(2 * BLOCK, items)
-        return (-(-items // together),), (together, 1)
+        return _blocks(items, 2 * BLOCK), (min(2 * BLOCK, items), 1)
     # Neighbouring threads must read neighbouring elements: the lanes of a row, or the columns.
     fewest_lanes, together = (32, 1) if grid == Grid.ROWS else (1, min(items, 32 if items > 256 else 8))
     lanes = 1
@@ -55,7 +60,7 @@ def geometry(grid: Grid, items: int, length: int) -> tuple[tuple[int], tuple[int
             break
         lanes *= 2
     together = min(max(together, BLOCK // lanes), items)
-    return (-(-items // together),), (lanes, together) if grid == Grid.ROWS else (together, lanes)
+    return _blocks(items, together), (lanes, together) if grid == Grid.ROWS else (together, lanes)
 
 
 @define(eq=False)
@@ -131,6 +136,8 @@ class Launcher:
             if dims.evaluate(site.problem.condition, self.sizes) < 1:  # type: ignore[union-attr]
                 raise site.error(self.sizes, (0, 0))
         numbers = dims.evaluate(segment.numbers, self.sizes)
+        if max(map(abs, numbers), default=0) > INT64_MAX:  # from data, and too large to be any size
+            numbers = tuple(max(INT64_MIN, min(number, INT64_MAX)) for number in numbers)
         for slot, position, origin in segment.reserves:
             if numbers[position] > (block := self.blocks[slot]).size:
                 try:
@@ -157,21 +164,20 @@ class Launcher:
         stream, kernels = self.workspace.lane.stream, self.loaded.kernels
         address, number = self.addresses.__getitem__, numbers.__getitem__
         for launch in segment.launches:
-            if not isinstance(launch, Launch):
-                self._multiply(launch, *map(number, launch.numbers))
-            elif (items := numbers[launch.items]) > 0:
-                arguments = (*map(address, launch.slots), *map(number, launch.numbers))
-                kernels[launch.kernel](
-                    *geometry(launch.grid, items, numbers[launch.length]), arguments, 0, stream
-                )
+            try:
+                if not isinstance(launch, Launch):
+                    self._multiply(launch, *map(number, launch.numbers))
+                elif (items := numbers[launch.items]) > 0:
+                    grid, block = geometry(launch.grid, items, numbers[launch.length])
+                    arguments = (*map(address, launch.slots), *map(number, launch.numbers))
+                    kernels[launch.kernel](grid, block, arguments, 0, stream)
+            except OverflowError as error:
+                raise NodeError(f"{launch.origin}: {error}") from None
 
     def _multiply(self, product: Multiply, *numbers: int) -> None:
         lane, size = self.workspace.lane, product.dtype.itemsize
         left, right, result = map(self.addresses.__getitem__, product.slots)
-        try:
-            call, offsets = matrices.calls(*numbers)
-        except OverflowError as error:
-            raise NodeError(f"{product.origin}: {error}") from None
+        call, offsets = matrices.calls(*numbers)
         if call is None:
             lane.clear(result, math.prod(numbers[6::4]) * size)
             return

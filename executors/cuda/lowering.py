@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from executors.cuda.code import TARGET
-from executors.cuda.kernels import Product, spread_nests
+from executors.cuda.kernels import Product
+from executors.cuda.siblings import join_products
+from executors.cuda.spreading import bundle_maps, spread_nests
 from executors.native.lowering import region
 from executors.native.lowering.basic import widened
 from executors.native.lowering.context import RULES, Lowering, Rule, dtype_of, lowers, shape_of
-from executors.native.lowering.fusion import fuse_nests
+from executors.native.lowering.fusion import Uses, fuse_nests
 from executors.native.lowering.products import converted, dot, split_repeats
 from executors.native.lowering.tensors import Tensor, axes_of
 from executors.native.lowering.windows import channels_last
 from executors.native.math import FUNCTIONS, INLINE_FLOAT64
 from executors.native.program import Switches
-from executors.native.scalars import Scalar, axis_symbol, axis_symbols, coefficient, index, number
+from executors.native.scalars import Buffer, Scalar, axis_symbol, axis_symbols, coefficient, index, number
 from executors.native.statements import Axes, Block, volume
 from graph import dims
 from graph.dims import Dim, Shape, Symbol
@@ -46,9 +48,14 @@ def can_lower(node: Node) -> bool:
 
 
 def lower_region(graph: Graph, switches: Switches) -> region.LoweredRegion:
-    def fuse(block: Block, kept: set[Any], joins: bool) -> None:
-        fuse_nests(block, kept, joins, spread_nests)
+    def finish(block: Block, uses: Uses) -> Block:
+        spread = spread_nests(block, uses)
+        return bundle_maps(spread) if switches.fuse else spread
 
+    def fuse(block: Block, kept: set[Buffer], joins: bool) -> None:
+        fuse_nests(block, kept, joins, finish)
+
+    graph = join_products(graph) if switches.fuse else graph
     return region.lower_region(graph, TARGET, switches, RULES | OWN_RULES, fuse)
 
 
@@ -203,6 +210,7 @@ def conv(lw: Lowering, node: Node, x: Tensor, w: Tensor, *, group: int, **geomet
     small = dims.bounds(depth)[1] <= MAX_DIRECT_DEPTH or dims.bounds(columns)[1] < MIN_COLUMNS
     if small or x.dtype.kind != "f" or (group > 1 and w.shape[-2] == 1):
         return _direct_conv(lw, lw.view(x), w, shape, group, geometry)
+    x = x if x.element.is_view else lw.copy(x, channels_last(x.rank))  # in its own axes, so that it fuses
     plain = group == 1 and set(geometry["strides"]) == {1} and depth != w.shape[-2]
     narrows = dims.proves(dims.at_least(w.shape[-2], 2 * columns)) and x.dtype.itemsize >= 4
     # Padding must meet the weights unless they are finite, since zero times infinity is NaN.
@@ -238,7 +246,7 @@ def _gathered_product(lw: Lowering, x: Tensor, w: Tensor, shape: Shape, group: i
     *taps, step = _axes(full)[len(leading) :]
     position, inside = _slide(outputs, taps, x.shape[2:], **geometry)
     pointwise = depth == channels and dims.proves(inside)
-    seen = (x if pointwise else lw.view(x)).at([image, member * channels + step, *position])
+    seen = x.at([image, member * channels + step, *position])
     windows = Tensor(full, _guarded(inside, seen, 0))
     rows = lw.reshape(windows if pointwise else lw.copy(windows), (*leading, depth))
     matrices = lw.reshape(w, (depth, group, columns)).transposed([1, 0, 2])

@@ -50,6 +50,7 @@ class Launch:
     grid: Grid
     items: int
     length: int
+    origin: Origin
 
 
 @frozen(eq=False)

@@ -437,6 +437,8 @@ cupy = SimpleNamespace(
 def installed(cache_folder):
     """Builds stay in this process, and in a compile cache of their own, since their PTX carries its IR."""
 
+    build = store._build
+
     def forget():
         device._cupy.cache_clear()
         blas.library.cache_clear()
@@ -447,7 +449,7 @@ def installed(cache_folder):
         patch.setattr(device, "_gpus", {})
         patch.setattr(blas, "_open", _open_blas)
         patch.setattr(compiler, "assemble", assemble_with_ir)
-        patch.setattr(store, "CHILD_FROM_BYTES", 1 << 60)
+        patch.setattr(store, "_build", lambda job, name, is_large, *rest: build(job, name, False, *rest))
         forget()
         try:
             yield cupy
