@@ -16,6 +16,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from graph.errors import InputError, ModelError, OptionError
 from hybrid.builder import HybridModelBuilder
 from hybrid.network import ModelSource, Network, load, read_graph
+from hybrid.options import Options
 
 # ONNX's test runner hands its tolerances to `prepare` too.
 _NOT_OPTIONS = frozenset(("rtol", "atol"))
@@ -69,7 +70,16 @@ class HybridRep(BackendRep):
 class HybridBackend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0].upper() == "CPU"
+        """The CPU, or CUDA where there is such a GPU. Either may have an id, as in `CUDA:1`."""
+        try:
+            place = Options.parse({"device": device.lower()}).place
+        except OptionError:
+            return False
+        if place.type == "cpu":
+            return True
+        from executors.cuda.device import is_present
+
+        return is_present(place.id)
 
     @classmethod
     def is_compatible(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> bool:
@@ -82,9 +92,7 @@ class HybridBackend(Backend):
 
     @classmethod
     def prepare(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> HybridRep:
-        if not cls.supports_device(device):
-            raise OptionError(f"device must be 'CPU', not {device!r}")
-        return HybridRep(load(model, **cls._options(kwargs)))
+        return HybridRep(load(model, device=device.lower(), **cls._options(kwargs)))
 
     @classmethod
     def run_model(

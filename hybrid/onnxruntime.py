@@ -10,6 +10,8 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import partial
+from itertools import chain, repeat
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +27,7 @@ from hybrid.packed.sources import read_model
 # Libraries compare it, so it is that of the ONNX Runtime whose interface this follows.
 __version__ = "1.32.0"
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _ERRORS = {
     "Fail": HybridError,
@@ -173,8 +175,9 @@ class InferenceSession:
         **tuning: Any,
     ) -> None:
         self._options = sess_options or SessionOptions()
-        self.set_providers(providers)
-        self.network = load(path_or_bytes, **self._options._for_load(path_or_bytes, limits_among(tuning)))
+        settings = self._options._for_load(path_or_bytes, limits_among(tuning))
+        self._load = partial(load, path_or_bytes, **settings)
+        self.network = self._load(device=_device(providers, provider_options))
 
     def run(
         self,
@@ -226,33 +229,52 @@ class InferenceSession:
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU]
+        return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        device = self.network.device
+        return {CPU: {}} if device.type == "cpu" else {CUDA: {"device_id": str(device.id)}, CPU: {}}
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        """Warns of a provider that is not available and goes on with the CPU, as ONNX Runtime does."""
-        for provider in providers or ():
-            if (name := provider if isinstance(provider, str) else provider[0]) != CPU:
-                warnings.warn(f"provider {name!r} is not available, so the CPU runs the model", stacklevel=2)
+        """Loads the model again if that changes its device."""
+        if (device := _device(providers, provider_options)) != self.network.model.options.device:
+            self.network = self._load(device=device)
+
+
+def _device(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> str:
+    """That of the first provider that is available. Like ONNX Runtime, it warns of those that are not."""
+    devices = []
+    for provider, settings in zip(providers or (), chain(options or (), repeat({})), strict=False):
+        name, settings = (provider, settings) if isinstance(provider, str) else provider
+        if name == CPU:
+            devices.append("cpu")
+        elif name == CUDA and CUDA in get_available_providers():
+            devices.append(f"cuda:{settings.get('device_id', 0)}")
+        else:
+            warnings.warn(f"provider {name!r} is not available, so another runs the model", stacklevel=3)
+    return next(iter(devices), "cpu")
 
 
 def get_available_providers() -> list[str]:
-    return [CPU]
+    from executors.cuda.device import is_present
+
+    return [CUDA, CPU] if is_present() else [CPU]
+
+
+def get_all_providers() -> list[str]:
+    return [CUDA, CPU]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
 def _ignore(*arguments: Any, **keywords: Any) -> None:
     """Hybrid has no log, no telemetry and no libraries to preload."""
 
 
-get_all_providers = get_available_providers
 set_default_logger_severity = set_default_logger_verbosity = _ignore
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _ignore
 

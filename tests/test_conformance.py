@@ -104,7 +104,11 @@ CASES = [
 def test_case(model, data, rtol, atol, request):
     if reason := DIFFERENT.get(request.node.callspec.id):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    with hybrid.load(model) as network:
+    check_case(model, data, rtol, atol)
+
+
+def check_case(model, data, rtol, atol, **options):
+    with hybrid.load(model, **options) as network:
         for feeds, expected in data:
             outputs = network.run_sync(feeds)
             for name, want in expected.items():

@@ -66,7 +66,7 @@ def assert_agrees(generator, graph, actual, expected):
             np.testing.assert_array_equal(got, right, name, strict=True)
 
 
-def check_graph(first, steps, target):
+def check_graph(first, steps, target, **options):
     generator = Generator(first)
     graph = generator.graph(f"{first} {position} {step}" for position, step in enumerate(steps))
     runs = []
@@ -81,7 +81,7 @@ def check_graph(first, steps, target):
     plans = [lower(graph, optimistic=optimistic) for optimistic in (True, False)]
     is_native = all(accepts(node) for plan in plans for node in plan.nodes)
     region = Native(graph, other_targets().get(target)) if is_native and target else None
-    with hybrid.load(graph) as network:
+    with hybrid.load(graph, **options) as network:
         for feeds, arrays, expected in runs:
             note(str({name: data.shape for name, data in feeds.items()}))
             placed = {name: guarded(data) for name, data in feeds.items()}

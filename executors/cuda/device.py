@@ -44,6 +44,13 @@ def count() -> int:
         raise OptionError(f"device='cuda' needs an NVIDIA GPU and its driver: {error}") from error
 
 
+def is_present(number: int = 0) -> bool:
+    try:
+        return number < count()
+    except OptionError:
+        return False
+
+
 _gpus: dict[int, Gpu] = {}
 
 

@@ -53,10 +53,10 @@ def test_run_node():
 
 def test_what_cannot_run_is_refused():
     assert backend.is_compatible(SCALED) and backend.supports_device("CPU:0")
-    assert not backend.is_compatible(SCALED, "CUDA")
+    assert not backend.is_compatible(SCALED, "TPU")
     assert not backend.is_compatible(parse("g (float[2] x) => (float[2] y) { y = app.Absent(x) }"))
-    with pytest.raises(hybrid.OptionError, match="'CUDA'"):
-        backend.prepare(SCALED, "CUDA")
+    with pytest.raises(hybrid.OptionError, match="'tpu'"):
+        backend.prepare(SCALED, "TPU")
     with pytest.raises(hybrid.InputError, match="3 inputs were given"):
         backend.run_model(SCALED, [X, X, X])
 

@@ -107,8 +107,8 @@ def test_a_setting_that_cannot_be_honoured_raises():
 
 
 def test_other_providers_warn(model):
-    with pytest.warns(UserWarning, match="'CUDAExecutionProvider' is not available"):
-        session = ours.InferenceSession(model, providers=[("CUDAExecutionProvider", {}), ours.CPU])
+    with pytest.warns(UserWarning, match="'CoreMLExecutionProvider' is not available"):
+        session = ours.InferenceSession(model, providers=[("CoreMLExecutionProvider", {}), ours.CPU])
     assert session.run(["count"], FEEDS) == [1]
 
 
