@@ -24,16 +24,18 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
     "not_negative": lambda a: int(a >= 0),
     "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
 }
+MAX_TERMS, MAX_EXTENT = 256, 4096
 
 
 class Expr:
     """A sum of terms, each a product of atoms with its coefficient. Never a bare integer."""
 
-    __slots__ = ("__weakref__", "high", "low", "order", "symbols", "terms")
+    __slots__ = ("__weakref__", "extent", "high", "low", "order", "symbols", "terms")
     terms: tuple[tuple[Monomial, int], ...]
     symbols: frozenset[Symbol]
     low: int
     high: int
+    extent: int  # the number of its parts, if it were written out
     order: int  # a hash that is the same in every process, which sorts atoms and terms
 
     def __hash__(self) -> int:
@@ -104,7 +106,7 @@ class Symbol(Atom):
 
     def __new__(cls, name: str, low: int = 0, high: int = MAX_SIZE) -> Symbol:
         self = object.__new__(cls)
-        self.name, self.low, self.high = name, low, high
+        self.name, self.low, self.high, self.extent = name, low, high, 1
         self.order = hash((zlib.crc32(name.encode()), low, high))
         self.terms, self.symbols = (((self,), 1),), frozenset([self])
         return _symbols.setdefault((name, low, high), self)
@@ -128,6 +130,7 @@ class Call(Atom):
         self.function, self.args, self.low, self.high = function, args, low, high
         self.order = hash((zlib.crc32(function.encode()), *map(_fingerprint, args)))
         self.terms, self.symbols = (((self,), 1),), symbols_in(args)
+        self.extent = 1 + sum(map(extent, args))
         return _calls.setdefault((function, args), self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -176,6 +179,7 @@ def _total(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     if (known := _sums.get(kept)) is not None:
         return known
     result = Expr()
+    result.extent = sum(atom.extent for monomial, _ in kept for atom in monomial) + len(kept)
     result.terms, result.low, result.high = kept, 0, 0
     result.order = hash(tuple((monomial, _fingerprint(scale)) for monomial, scale in kept))
     result.symbols = frozenset().union(*(atom.symbols for monomial, _ in kept for atom in monomial))
@@ -345,6 +349,24 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def extent(dim: Dim) -> int:
+    return dim.extent if isinstance(dim, Expr) else 1
+
+
+def is_unwieldy(factors: Iterable[Dim]) -> bool:
+    """Whether their product would have too many terms, or one of them too many parts, to work with.
+
+    Both grow exponentially, the one with the number of factors and the other along a chain of nodes.
+    """
+    terms = 1
+    for factor in factors:
+        if isinstance(factor, Expr):
+            terms *= len(factor.terms)
+            if terms > MAX_TERMS or factor.extent > MAX_EXTENT:
+                return True
+    return False
 
 
 def complexity(dim: Dim) -> int:

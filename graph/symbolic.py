@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +64,8 @@ def compute(
     arrays = [array for array in map(_elements, operands) if array is not None]
     if len(arrays) < len(operands) or dims.symbols_in(list(attributes.values())):
         return None
+    if any(map(dims.is_unwieldy, _factors(op, arrays, attributes))):
+        return None
     computed = _dispatch(b, op, operands, arrays, attributes, result)
     if computed is None:
         return None
@@ -79,6 +81,15 @@ def compute(
         elif abs(sum(scale for monomial, scale in dim.terms if not monomial)) > 2**62:
             return None
     return b.op.sizes(elements=elements, shape=result.shape, dtype=result.dtype)
+
+
+def _factors(op: Primitive, arrays: list[Array], attributes: dict[str, Any]) -> Iterable[Iterable[Dim]]:
+    """The groups of elements that it may multiply."""
+    if op.name == "reduce" and attributes["kind"] == "prod":
+        return [arrays[0].flat]
+    if op.name in ("mul", "mod", "where"):
+        return np.broadcast(*arrays)
+    return ([element] for array in arrays for element in array.flat)
 
 
 def _counts_up(b: Tracer, dim: Dim) -> bool:

@@ -283,6 +283,8 @@ class Tracer(Emitter):
             return [Var(self, value) for value in earlier.outputs]
         inferred = op.infer(self, *operands, **attributes)
         types = inferred if isinstance(inferred, tuple) else (inferred,)
+        if not op.elementwise and any(dims.is_unwieldy(t.shape) for t in types if isinstance(t, TensorType)):
+            raise NeedsValue  # the host runs it, and what follows gets plain symbols
         if self._folds(op, operands, attributes, types):
             settings = {**attributes, "key": self.draw()} if op.effect and self.draw else attributes
             with suppress(TooMuch):  # and then it is left to the run

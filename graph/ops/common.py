@@ -91,19 +91,34 @@ def positions(b: Tracer, shape: Sequence[Dim], axis: int) -> Var:
     return along(b.op.iota(size=shape[axis]), axis, len(shape))
 
 
-def take(x: Var, axis: int, start: Dim, size: Dim, step: int = 1) -> Var:
-    """A slice of one axis, which the caller knows to be in range."""
+def _slice(x: Var, axis: int, start: Dim, size: Dim, step: int = 1) -> Var:
     starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
     return x.apply("slice", x, starts=starts, steps=steps, sizes=replaced(x.shape, axis, size))
 
 
+def take(x: Var, axis: int, start: Dim, size: Dim) -> Var:
+    """A slice of one axis. Generated code reads it unchecked, so it is required to be in range."""
+    b = x.builder
+    assert isinstance(b, Tracer)
+    for inside in dims.at_least(start, 0), dims.at_least(size, 0), dims.at_least(x.shape[axis], start + size):
+        b.require(
+            inside, f"axis {axis} of shape {{}} has no {{}} elements from position {{}}", x.shape, size, start
+        )
+    return _slice(x, axis, start, size)
+
+
 def pick(x: Var, axis: int, position: Dim) -> Var:
-    """One position of an axis, which the caller knows to be in range. The axis is dropped."""
+    """One position of an axis, which is dropped."""
     return take(x, axis, position, 1).reshape(replaced(x.shape, axis))
 
 
+def row_of(x: Var, trip: Dim) -> Var:
+    """`pick` from the first axis, with no check, for a loop that makes one trip for each row."""
+    return _slice(x, 0, trip, 1).reshape(x.shape[1:])
+
+
 def flip(x: Var, axis: int) -> Var:
-    return take(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return _slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def concat(parts: Sequence[Var], axis: int) -> Var:

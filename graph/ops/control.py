@@ -9,7 +9,7 @@ from functools import partial
 from graph import dims
 from graph.errors import NeedsValue, ShapeError
 from graph.ir import Graph
-from graph.ops.common import flip, move_axis, pick, size_of
+from graph.ops.common import flip, move_axis, row_of, size_of
 from graph.primitives.control import trace_case, trace_loop
 from graph.registry import composite
 from graph.tracer import Tracer
@@ -108,7 +108,7 @@ def scan(
     length = inputs[0].shape[0]
 
     def row(x: Var, i: Var) -> Var:
-        return pick(x, 0, size_of(b, i)) if length != 0 else b.constant(0, x.dtype).expand(x.shape[1:])
+        return row_of(x, size_of(b, i)) if length != 0 else b.constant(0, x.dtype).expand(x.shape[1:])
 
     def step(i: Var, state: Sequence[Var]) -> list[Var]:
         arguments = [*state, *(row(x, i) for x in inputs)]

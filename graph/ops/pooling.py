@@ -1,5 +1,6 @@
 """Pooling, over a window or over all the spatial axes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,15 @@ import numpy as np
 from attrs import evolve
 
 from graph import dims
+from graph.allowance import admit
 from graph.dims import Dim
 from graph.ops.common import in_float32, mean, pad_or_crop, reduce
 from graph.ops.windows import Window, read_window
 from graph.registry import composite
 from graph.tracer import Tracer
 from graph.var import Var
+
+_TAP_BYTES = 1 << 16  # what a build spends on the nodes for one position of a window
 
 
 def _rounded_up(window: Window, ceil_mode: int) -> Window:
@@ -46,7 +50,9 @@ def _places_of(b: Tracer, x: Var, y: Var, window: Window, *, column_major: bool)
     pads = (0, 0, *window.before), (0, 0, *window.after)
     padded = pad_or_crop(b, x, *pads), pad_or_crop(b, places, *pads, -1)
     found = b.tensor_of(-1)
-    for tap in reversed(list(np.ndindex(dims.evaluate(window.taps, {})))):
+    taps = dims.evaluate(window.taps, {})
+    admit(math.prod(taps) * _TAP_BYTES)
+    for tap in reversed(list(np.ndindex(taps))):
         starts = (0, 0, *(k * dilation for k, dilation in zip(tap, window.dilations, strict=True)))
         seen, place = (
             b.op.slice(v, starts=starts, steps=(1, 1, *window.strides), sizes=y.shape) for v in padded

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import frozen
 
 from graph.errors import ShapeError
-from graph.ops.common import check_choice, check_rank, flip, in_float32, pick, size_of, stack, take
+from graph.ops.common import check_choice, check_rank, flip, in_float32, pick, row_of, size_of, stack, take
 from graph.primitives.control import trace_loop
 from graph.registry import composite
 from graph.tracer import Tracer
@@ -75,7 +75,7 @@ def _scan(
 
     def body(i: Var, old: Sequence[Var]) -> list[Var]:
         time = count - 1 - size_of(b, i) if back else size_of(b, i)
-        new = step(pick(shares, 0, time), old)
+        new = step(row_of(shares, time), old)
         if lengths is None:
             return [b.constant(True), *new, new[0]]
         running = lengths > time

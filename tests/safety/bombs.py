@@ -66,6 +66,14 @@ def summed(node, **constants):
     return graph(f"w = {node} s = ReduceSum(w) y = Add(s, x)", **constants)
 
 
+def of_sizes(count, step):
+    steps = " ".join(step.format(k, k + 1) for k in range(count))
+    constants = {"three": np.array([3]), "count": np.array([64]), "steps": np.arange(2, 66)}
+    return parse(
+        f"g (float[n] x) => (int64 v{count}) {{ s = Shape(x) v0 = Add(s, three) {steps} }}", **constants
+    )
+
+
 def compressed(folder, size):
     hybrid.save(holding(w=np.zeros(4096, np.uint8)), folder / "bomb.hybrid", enable_compress_weight=True)
     parts = Parts(folder / "bomb.hybrid")
@@ -115,6 +123,18 @@ HARMLESS = {
         + " ".join(f" w{k + 1} = Cos(w{k})" for k in range(22, 122))
         + " y = Add(w122, x)",
         v=np.float32([1]),
+    ),
+    "a size that is squared over and over": lambda _: of_sizes(40, "v{1} = Mul(v{0}, v{0})"),
+    "a size that nests in itself twice over": lambda _: of_sizes(
+        60, "h{1} = Div(v{0}, three) k{1} = Sub(v{0}, s) m{1} = Max(h{1}, k{1}) v{1} = Add(m{1}, v{0})"
+    ),
+    "a product of 64 sums": lambda _: of_sizes(
+        1, "many = Tile(s, count) e = Div(many, steps) f = Add(e, v0) v1 = ReduceProd(f)"
+    ),
+    "slices of slices": lambda _: parse(
+        "g (float[n] v0, int64[1] a, int64[1] z) => (float v12) {"
+        + " ".join(f"v{k + 1} = Slice(v{k}, a, z)" for k in range(12))
+        + "}"
     ),
     "an endless constant loop": lambda _: graph(
         """t = Loop(n, "", c) <body = b (int64 i, bool go, float s) => (bool go, float u) { u = Cos(s) }>

@@ -41,6 +41,13 @@ def model(body, inputs="float[2, 4] x", **constants):
             "positions in the pool",
         ),
         (model("y = MelWeightMatrix(n, n, n, f, f)", n=1 << 20, f=np.float32(1)), "max_constant_bytes"),
+        (
+            model(
+                f'y, i = MaxPool <kernel_shape = [{1 << 20}], auto_pad = "SAME_UPPER"> (x)',
+                "float[1, 1, 4] x",
+            ),
+            "max_constant_bytes",
+        ),
         (model("y = Neg(x)", f"float[{', '.join(['1'] * 65)}] x"), "65 axes"),
         (
             parse("""g (float x) => (float y) { y = app.F(x) } <domain: "app", opset_import: ["": 18]>
@@ -80,6 +87,24 @@ def test_a_kernel_whose_result_nothing_reads_compiles(unread, batch):
     source = model(text, f"float[{batch}, 8, 8] x", zero=[0], w=floats(8, 8))
     x = floats(batch, 8, 8)
     assert_close(hybrid.load(source, opt_level=0).run_sync({"x": x})["y"], x)
+
+
+@pytest.mark.parametrize("width", [0, 7])
+def test_an_expansion_never_slices_beyond_an_operand(width):
+    text = "y = com.microsoft.RotaryEmbedding(x, ids, cos, sin)"
+    network = hybrid.load(
+        model(text, "float[1, 3, 16] x, float[4, n] sin", ids=[[0, 1, 3]], cos=floats(4, 8))
+    )
+    with pytest.raises(NodeError, match=rf"RotaryEmbedding 'y': .*\[1, 3, {width}\] has no 8 elements"):
+        network.run_sync({"x": floats(1, 3, 16), "sin": floats(4, width)})
+
+
+def test_sizes_whose_product_has_thousands_of_terms_are_left_to_the_run():
+    x = floats(*[3] * 8)
+    text = 'p = Pad <mode = "reflect"> (x, pads) y = Neg(p)'
+    network = hybrid.load(model(text, f"float{list(x.shape)} x, int64[16] pads"))
+    y = network.run_sync({"x": x, "pads": [-1, *[0] * 14, 2]})["y"]
+    assert_close(y, -np.pad(x[1:], [(0, 0)] * 7 + [(0, 2)], "reflect"))
 
 
 @pytest.mark.parametrize("inputs", [[0], [0, 0, 0]])

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import math
+import time
 from contextlib import suppress
 from functools import cache, partial
 
@@ -126,6 +127,11 @@ def _run(network, feeds):
     """A model may ask for an endless loop, so a run need only stop when it is cancelled."""
     with suppress(TimeoutError):
         return asyncio.run(asyncio.wait_for(network.run(feeds), RUN_SECONDS))
+    while True:  # a plan may still be building, and its time belongs to this case
+        used = time.process_time()
+        time.sleep(0.5)
+        if time.process_time() - used < 0.005:
+            return None
 
 
 def _compare(outputs, oracle, feeds):
