@@ -35,7 +35,7 @@ WORDS = [
     "²",
     "٣",
 ]
-RUN_BYTES, RUN_SECONDS = 256 << 20, 1
+RUNS, RUN_BYTES, RUN_SECONDS = 10, 256 << 20, 1
 MOST_ELEMENTS = 1 << 18
 
 
@@ -148,15 +148,21 @@ def _compare(outputs, oracle, feeds):
 
 
 def exercise(rng, source, options, known, show):
-    """Loads it, and runs it twice. `known` has values that suited the inputs before the damage."""
+    """Loads it, and runs it on several sizes. `known` has values that suited the inputs before the damage."""
     options = {"max_run_bytes": RUN_BYTES, "seed": 0} | options
     oracle = cache(partial(hybrid.load, source, **options | {"executor": "host"}))
     with hybrid.load(source, **options) as network:
         str(network.model)
-        for _ in range(2):
+        for _ in range(RUNS):
             sizes = {}
             needed = (spec for spec in network.model.inputs.values() if not spec.has_default)
             show(feeds := {s.name: _value(rng, s.type, known.get(s.name), sizes) for s in needed})
-            outputs = _run(network, feeds)
-            if outputs and any(part.executor == "native" for part in network.model.partitions):
+            try:
+                outputs = _run(network, feeds)
+            except hybrid.HybridError as error:
+                show(error)
+                continue
+            if outputs is None:
+                return
+            if any(part.executor == "native" for part in network.model.partitions):
                 _compare(outputs, oracle, feeds)

@@ -193,19 +193,20 @@ def sample_of(rng):
     """With some inputs turned into weights, and some sizes left open, since each compiles differently."""
     sample, model = rng.choice(rng.choice(corpus())), onnx.ModelProto()
     model.CopyFrom(sample.model)
+    fixed, open_ = rng.choice([(0.6, 0.3), (0.6, 0.3), (0.2, 1)])
     for position, info in reversed(list(enumerate(model.graph.input))):
         value = sample.values.get(info.name)
-        if isinstance(value, np.ndarray | np.generic) and rng.random() < (0.6 if position else 0.1):
+        if isinstance(value, np.ndarray | np.generic) and rng.random() < (fixed if position else 0.1):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), info.name))
             del model.graph.input[position]
-        elif rng.random() < 0.3:
+        elif rng.random() < open_:
             for axis, dim in enumerate(info.type.tensor_type.shape.dim):
                 dim.dim_param = f"{info.name}{axis}"
     return model, sample.values
 
 
 def damage(rng, model):
-    for _ in range(rng.choice([1, 1, 1, 2, 2, 3])):
+    for _ in range(rng.choice([0, 1, 1, 1, 1, 2, 2, 3])):
         for change in rng.choices(list(CHANGES), list(CHANGES.values()), k=5):
             with suppress(IndexError, KeyError, OSError, TypeError, ValueError, onnx.checker.ValidationError):
                 change(rng, model)  # which raises where the model has nothing that it could change
