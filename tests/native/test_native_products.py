@@ -94,6 +94,8 @@ CONVOLUTIONS = {
     "padded pointwise": ((5, 16, 1, 1), {"pads": [1, 0, 2, 1]}),
     "few channels": ((19, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
     "one channel": ((1, 1, 3, 2), {}),
+    "one result": ((1, 19, 3, 2), {"pads": [1, 2, 0, 1], "strides": [2, 1]}),
+    "one pointwise result": ((1, 16, 1, 1), {}),
     "padded": ((33, 35, 3, 2), {"pads": [1, 2, 0, 4]}),
     "dilated": ((8, 16, 2, 3), {"dilations": [2, 3], "pads": [2, 3, 1, 3], "strides": [1, 2]}),
     "grouped": ((21, 17, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
@@ -126,7 +128,7 @@ def test_convolutions(name):
     check_convolution(name)
 
 
-@pytest.mark.parametrize("name", ["grouped", "depthwise"])
+@pytest.mark.parametrize("name", ["grouped", "depthwise", "one result"])
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_convolutions_of_other_floats(dtype, name):
     check_convolution(name, dtype)

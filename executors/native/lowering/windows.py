@@ -131,12 +131,23 @@ def conv(lw: Lowering, node: Node, x: Tensor, w: Tensor, *, group: int, **geomet
         )
         geometry = {**geometry, "before": (0,) * len(before), "after": (0,) * len(after)}
     if group > 1 and w.shape[:2] == (group, 1):
-        w = widened(w)
-        if isinstance(weights, Constant):
-            by_tap = lw.constant(np.moveaxis(weights.data, 0, -1).astype(w.dtype))
-            w = by_tap.transposed([w.rank - 1, *range(w.rank - 1)])
-        return _window(lw, x, lw.strided(w, (), 0), shape, "sum", w.shape[2:], **geometry)
+        return _depthwise(lw, x, w, weights, shape, 0, **geometry)
+    if w.shape[0] == 1 and isinstance(weights, Constant) and weights.data.shape[1] >= FEW_CHANNELS:
+        # A tile would fill one lane, so each channel is filtered alone and the results are summed.
+        each = _depthwise(lw, widened(x), w, weights, (*x.shape[:2], *shape[2:]), 1, **geometry)
+        return converted(reduced(lw, each, "sum", [1]), x.dtype)
     return converted(_dense_conv(lw, widened(x), widened(w), weights, shape, group, **geometry), x.dtype)
+
+
+def _depthwise(
+    lw: Lowering, x: Tensor, w: Tensor, weights: Value | None, shape: Shape, axis: int, **geometry: Ints
+) -> Tensor:
+    """The channels of the filters lie along `axis`."""
+    w = widened(w)
+    if isinstance(weights, Constant):
+        by_tap = lw.constant(np.moveaxis(weights.data.swapaxes(0, axis), 0, -1).astype(w.dtype))
+        w = by_tap.transposed([w.rank - 1, *range(w.rank - 1)])
+    return _window(lw, x, lw.strided(w, (), 0), shape, "sum", w.shape[2:], **geometry)
 
 
 def _dense_conv(
