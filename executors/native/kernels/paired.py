@@ -98,8 +98,8 @@ class PairedContraction(Contraction):
 
     @property
     def cycles(self) -> Dim:
-        saved = self.panels * self.tile.vectors * self._length * (volume(self.rows) - 1) // 6
-        return super().cycles - saved
+        saved = self.panels * self.tile.vectors * self._length // 7
+        return super().cycles + (self._length // 4 + 30 - saved) * volume(self.rows) + saved
 
     def _copies(self, code: Code) -> Reg:
         return self._own_scratch(code).at(self._widened_size, F32)

@@ -39,7 +39,7 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Array) -> Contraction:
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
     tile, (count, depth, columns) = kernel.tile.storing(matrices), matrices.shape
-    pairs = count == 1 and kernel.shortcut is None and pays(tile, volume(kernel.rows), depth, columns)
+    pairs = count == 1 and pays(tile, volume(kernel.rows), depth, columns)
     tap = typical(kernel.depth)
     key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:
