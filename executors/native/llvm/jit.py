@@ -1,11 +1,15 @@
 """From IR to object code, and from object code to addresses in this process."""
 
 import ctypes.util
+import mmap
 import os
+import re
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -78,4 +82,19 @@ def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str,
         linker = _linker(number // LIBRARIES_PER_LINKER)
         library = builder.link(linker, f"hybrid{number}")
         library.linker = linker
+        if number == 1 and not _machine.cache_info().currsize and sys.platform == "linux":  # 0 is the runtime
+            _unmap_compiler()
         return library
+
+
+def _unmap_compiler() -> None:
+    """Starting LLVM maps 24 MB of its code, which a process that compiles nothing would count as its own for good."""
+    madvise = ctypes.CDLL(None).madvise
+    for start, end in re.findall(
+        rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes()
+    ):
+        madvise(
+            ctypes.c_void_p(int(start, 16)),
+            ctypes.c_size_t(int(end, 16) - int(start, 16)),
+            mmap.MADV_DONTNEED,
+        )
