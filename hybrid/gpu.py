@@ -31,7 +31,7 @@ class Adopted(dict[str, Any]):
     """A request. What is wrong with it is raised by its run, as with any other."""
 
     stream: Any
-    resident: set[str]  # the inputs that are on the GPU
+    resident: dict[str, Any]  # the inputs on the GPU, which stay alive while a copy of them may be pending
     targets: dict[str, tuple[Any, Any]]  # for outputs: what the caller gave, and a CuPy array on its memory
     error: InputError | None = None
 
@@ -60,13 +60,13 @@ class GpuBorder:
         if isinstance(feeds, Adopted) or not isinstance(feeds, Mapping):
             return feeds, out
         request, gpu = Adopted(feeds), self._gpu
-        request.resident, request.targets = set(), {}
+        request.resident, request.targets = {}, {}
         try:
             with gpu.current():
                 for name, value in feeds.items():
                     if name in self._inputs and _is_on_gpu(value):
-                        request[name] = gpu.dense(_checked(self._inputs[name], self._view(value, name)))
-                        request.resident.add(name)
+                        array = request.resident[name] = self._view(value, name)
+                        request[name] = gpu.dense(_checked(self._inputs[name], array))
                 if isinstance(out, Mapping):
                     given = {name: v for name, v in out.items() if name in self._names and _is_on_gpu(v)}
                     request.targets = {name: (v, self._view(v, name)) for name, v in given.items()}

@@ -124,7 +124,8 @@ class KernelCode(Code):
             return self.f.call(f"llvm.nvvm.read.ptx.sreg.{name}", result=U32, pure=True).to(I64)
 
     def barrier(self) -> None:
-        self.f.call("llvm.nvvm.barrier.cta.sync.aligned.all", self.f.const(0, I32))
+        """The kind that does not need the threads of a warp to arrive together."""
+        self.f.call("llvm.nvvm.barrier.cta.sync.all", self.f.const(0, I32))
 
     def shared(self) -> Reg:
         """A word of the block's shared memory for each thread."""

@@ -202,13 +202,14 @@ class Reduction(Threaded):
         own = code.shared().at(code.place("tid.y") * code.place("ntid.x") + code.place("tid.x"), I64)
         apart = 1 if self.grid == Grid.ROWS else code.place("ntid.x")
         f.store(own, total)
+        code.barrier()
         distance = f.cell(lanes >> 1)
         with f.forever() as proceed:
-            code.barrier()
             half = distance.get()
             proceed(half > 0)
             with f.when(lane < half):
                 f.store(own, combine(store, f.load(own, kind), f.load(own.at(half * apart, I64), kind)))
+            code.barrier()  # last, so that the lanes have met again before they go round
             distance.set(half >> 1)
         result = f.load(own.at(-lane * apart, I64), kind)
         code.barrier()

@@ -9,8 +9,8 @@ so its outputs are ready for any stream, and its memory for any use.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from executors.cuda.launching import Launcher
 from executors.cuda.memory import Block, GpuResources, Loaded, Workspace
 from executors.cuda.program import Header, Program, aligned
 from graph import dims
-from graph.dims import Symbol
+from graph.dims import Shape, Symbol
 from graph.errors import NodeError
 from graph.types import INT64, DType, TensorType, type_of
 
@@ -39,8 +39,8 @@ class Berth(NamedTuple):
     offset: int | None = None
 
     @classmethod
-    def of(cls, type_: TensorType, sizes: dict[Symbol, int], on_host: bool) -> Berth:
-        shape = dims.evaluate(type_.shape, sizes)
+    def of(cls, type_: TensorType, evaluate: Callable[[Shape], Any], on_host: bool) -> Berth:
+        shape = evaluate(type_.shape)
         return cls(shape, type_.dtype, math.prod(shape) * type_.dtype.itemsize, on_host)
 
 
@@ -56,11 +56,16 @@ class Layout(NamedTuple):
     needs_stream: bool
 
 
+def _evaluator(sizes: dict[Symbol, int]) -> Callable[[Shape], Any]:
+    """Many values have one shape, as the caches of a decoder do."""
+    return cache(partial(dims.evaluate, sizes=sizes))
+
+
 def _layout(
     program: Program, values: tuple[int, ...], given: tuple[bool, ...], wanted: tuple[bool, ...]
 ) -> Layout:
     """`given` and `wanted` say which inputs and outputs are the host's."""
-    sizes, end = dict(zip(program.symbols, values, strict=True)), 0
+    sizes, end = _evaluator(dict(zip(program.symbols, values, strict=True))), 0
     inputs = {k: Berth.of(type_, sizes, given[k]) for k, type_ in enumerate(program.inputs)}
     early = ((k, type_) for k, (type_, slot) in enumerate(program.outputs) if slot > len(program.blocks))
     outputs = {k: Berth.of(type_, sizes, wanted[k]) for k, type_ in early}
@@ -195,12 +200,9 @@ class Region:
 
     def _collect_late(self, request: Request, layout: Layout, launcher: Launcher, results: list[Any]) -> None:
         """Copies out of scratch memory what a loop carried, or whose size depends on data."""
+        sizes = _evaluator(request.sizes)
         outputs = enumerate(zip(self.program.outputs, request.to_host, strict=True))
-        late = {
-            k: Berth.of(t, request.sizes, on_host)
-            for k, ((t, _), on_host) in outputs
-            if k not in layout.outputs
-        }
+        late = {k: Berth.of(t, sizes, on_host) for k, ((t, _), on_host) in outputs if k not in layout.outputs}
         request.budget.admit(layout.header + sum(berth.size for berth in late.values() if berth.on_host))
         if not all(berth.on_host for berth in late.values()):
             self._create(late, request, launcher.workspace, results)

@@ -134,12 +134,13 @@ class Kernels:
             text = text.replace(f"call i32 @llvm.nvvm.read.ptx.sreg.{register}()", f"load i32, ptr {place}")
         for old, new in (
             ("ptx_kernel ", ""),
-            ("llvm.nvvm.barrier.cta.sync.aligned.all", "barrier"),
+            ("llvm.nvvm.barrier.cta.sync.all", "barrier"),
             ("addrspacecast (ptr addrspace(3) @shared to ptr)", "@shared"),
             ("addrspace(3) ", ""),
         ):
             text = text.replace(old, new)
-        code = compile_module(SimpleNamespace(target=host(), text=lambda: "\n".join([text, *wrappers])))
+        module = SimpleNamespace(target=host(), text=lambda: "\n".join([text, *wrappers]))
+        code = compile_module(module, optimize=True)  # as for the GPU, so that undefined behaviour shows
         exports = [f"run_{name}" for name in self.counts]
         self._library = link([code], exports, {"barrier": _scheduler()[0]["barrier"]})
 

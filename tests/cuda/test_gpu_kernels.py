@@ -165,6 +165,17 @@ def test_other_operators_run_their_numpy_definitions_on_the_gpu():
     OnGpu(choose, "float32 n 50", executors=("cuda", "cupy")).check_sizes(n=[6, 0])
 
 
+def test_determinants_and_long_transforms_run_on_cupy():
+    def both(b, x, y):
+        return [b.op.Det(x), b.op.DFT(y)]
+
+    x, y = whole("f", 5, 3, 3), whole("f", 2, 300, 2)
+    gpu = OnGpu(both, "float32 5 3 3", "float32 2 n 2", executors=("cupy",))
+    determinants, spectra = gpu.run(x, y)
+    np.testing.assert_allclose(determinants, np.linalg.det(x), atol=1e-5)
+    np.testing.assert_allclose(spectra @ [1, 1j], np.fft.fft(y @ [1, 1j]), atol=1e-4)
+
+
 def test_a_failure_names_its_node_and_iteration_and_spoils_no_later_run():
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -342,3 +344,10 @@ def test_the_other_interfaces_reach_the_gpu(cupy, tmp_path, capsys):
     assert not main(["run", str(path), "--device", "cuda", "--plan"])
     assert "partition 0: cuda" in capsys.readouterr().out
     assert [row["executor"] for row in prepared.network.profile({"x": rows(2)}, runs=2).rows()] == ["cuda"]
+
+
+def test_the_code_in_the_manual_runs(cupy):
+    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
