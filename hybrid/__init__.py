@@ -6,7 +6,6 @@ from hybrid import _clash  # noqa: F401  # must precede the imports that it prot
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from graph.builder import GraphBuilder
 from graph.errors import (
     ClosedError,
     HybridError,
@@ -20,8 +19,6 @@ from graph.errors import (
 )
 from graph.ir import Graph
 from graph.python import op
-from hybrid.batcher import Batcher
-from hybrid.builder import HybridModelBuilder
 from hybrid.embedding import Allocator, Scratch
 from hybrid.executor import HybridModelExecutor
 from hybrid.model import HybridModel
@@ -29,7 +26,6 @@ from hybrid.network import Network, load, load_async, read_graph, to_onnx
 from hybrid.packed.api import save
 from hybrid.packed.file import PackedFile
 from hybrid.ports import Device, Port
-from hybrid.stream import Stream
 
 __all__ = [
     "Allocator",
@@ -62,15 +58,32 @@ __all__ = [
     "to_onnx",
 ]
 
+# These load on first use, which a cached load would otherwise pay for. `backend` even imports `onnx`.
+_MODULES = ("backend", "collectives", "inspection", "onnxruntime")
+_HOMES = {
+    "Batcher": "hybrid.batcher",
+    "GraphBuilder": "graph.builder",
+    "HybridModelBuilder": "hybrid.builder",
+    "Stream": "hybrid.stream",
+}
+
 if TYPE_CHECKING:
+    from graph.builder import GraphBuilder
     from hybrid import backend as backend
     from hybrid import collectives as collectives
     from hybrid import inspection as inspection
     from hybrid import onnxruntime as onnxruntime
+    from hybrid.batcher import Batcher
+    from hybrid.builder import HybridModelBuilder
+    from hybrid.stream import Stream
 else:
 
     def __getattr__(name):
-        """These load on first use: `backend` imports `onnx`, which takes tenths of a second."""
-        if name in ("backend", "collectives", "inspection", "onnxruntime"):
+        if name in _MODULES:
             return import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(import_module(_HOMES[name]), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *_HOMES]

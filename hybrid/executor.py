@@ -25,7 +25,6 @@ from executors.python import is_async
 from graph.dims import Symbol
 from graph.errors import GuardFailure, NodeError, OptionError, SizeMismatchError
 from graph.types import UINT64, type_of
-from hybrid.builder import HybridModelBuilder
 from hybrid.embedding import Embedding
 from hybrid.flights import Flight, Flights
 from hybrid.handover import hand_over
@@ -274,6 +273,8 @@ class HybridModelExecutor:
 
     def _lower(self, variant: Variant) -> Binding:
         """Only the entry of a plan, so that a request which no plan can take costs no compile."""
+        from hybrid.builder import HybridModelBuilder  # a cached load needs no compiler
+
         with self._building:
             if variant not in self._entries:
                 builder = HybridModelBuilder.of(self.model.source.graph(), self._options, variant)

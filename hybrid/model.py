@@ -13,7 +13,6 @@ from executors.protocol import Binding, TaskDef
 from graph import dims
 from graph.dims import Dim
 from graph.errors import ModelError
-from graph.growth import Growth
 from graph.ir import Graph, Origin
 from graph.types import Type
 from hybrid.inputs import Input
@@ -21,6 +20,8 @@ from hybrid.options import Options
 
 if TYPE_CHECKING:
     import networkx as nx
+
+    from graph.growth import Growth
 
 
 V = TypeVar("V")

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from executors.protocol import Run
 from graph.errors import ModelError
-from graph.inference import annotate
 from graph.ir import Graph
 from graph.types import Array
 from hybrid.embedding import SETTINGS, Embedding
 from hybrid.executor import HybridModelExecutor
-from hybrid.growing import Grower
 from hybrid.mapping import ordered_map
 from hybrid.model import HybridModel
 from hybrid.options import Options, limits_of, positive
@@ -23,14 +21,15 @@ from hybrid.packed.sources import read_model
 from hybrid.ports import Device, Port
 from hybrid.stats import Stats
 from hybrid.store import obtain
-from hybrid.stream import Carry, NetworkStream
 from hybrid.worker import Abort
 
 if TYPE_CHECKING:
     import onnx
 
+    from hybrid.growing import Grower
     from hybrid.inspection.profiles import Profile
     from hybrid.packed.saving import Saved
+    from hybrid.stream import NetworkStream
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
 
@@ -61,6 +60,9 @@ class Network(HybridModelExecutor):
         fixed: Mapping[str, Any] | None = None,
     ) -> NetworkStream:
         """`carry` maps outputs to the inputs that they feed in the next step. `fixed` inputs never change."""
+        from hybrid.growing import Grower
+        from hybrid.stream import Carry, NetworkStream
+
         carried = Carry.of(self.model, carry, initial, fixed)
         pairs = tuple(sorted(carried.pairs))
         if pairs not in self._growers:
@@ -121,6 +123,8 @@ def read_graph(
     source: ModelSource, *, key: Key | None = None, graph: str | None = None, **limits: int
 ) -> Graph:
     """A model's graph, to analyse or to call from a `GraphBuilder`, with the types that can be inferred."""
+    from graph.inference import annotate
+
     bounds = limits_of(limits)
     found, _ = read_model(source, key=key, graph=graph, **limits)
     if found is not source:

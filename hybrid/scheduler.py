@@ -21,12 +21,10 @@ from executors.protocol import ABORTED, Run, TaskContext, outlast
 from graph.dims import Symbol
 from graph.errors import ClosedError, GuardFailure, OptionError
 from graph.ir import Graph
-from graph.lower import lower
 from graph.types import Type
 from hybrid.inputs import fits
 from hybrid.model import Plan, Source
 from hybrid.options import Options
-from hybrid.planner import GraphPlanner
 
 if TYPE_CHECKING:
     from executors.cuda.memory import GpuResources
@@ -244,6 +242,9 @@ class PlanLinker:
         inner = evolve(self, depth=self.depth + 1)
 
         def build() -> Plan:
+            from graph.lower import lower
+            from hybrid.planner import GraphPlanner
+
             settings = self.options.lowering()
             lowered = lower(graph, types, optimistic=optimistic, bound=bound, prefix=prefix, **settings)
             return GraphPlanner.plan_root(lowered, self.options, inner.depth)

@@ -23,7 +23,6 @@ from attrs import Factory, evolve, frozen
 from graph.errors import HybridError, ModelError
 from graph.ir import Graph
 from hybrid import archive, cache
-from hybrid.builder import HybridModelBuilder
 from hybrid.model import HybridModel, Variant
 from hybrid.options import Options
 from hybrid.packed.cipher import Cipher
@@ -78,6 +77,8 @@ class Job:
     abort: Abort = Factory(Abort)
 
     def run(self) -> Built:
+        from hybrid.builder import HybridModelBuilder  # a cached load needs no compiler
+
         self.abort.check()
         start = time.time_ns()
         graph = graph_of(self.source, self.options.limits)

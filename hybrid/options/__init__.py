@@ -10,7 +10,6 @@ from typing import Any
 
 from attrs import evolve, field, fields, frozen
 
-from graph.approximation import ApproximatingTracer
 from graph.errors import OptionError
 from graph.ir import Graph, Origin
 from graph.limits import DEFAULTS, Limits
@@ -245,6 +244,8 @@ class Options:
         settings: dict[str, Any] = {"rewrite": self.opt_level > 0, "without": self.disable_rewrites}
         settings["limits"] = self.limits
         if self.op_select_implmode == "high_performance":
+            from graph.approximation import ApproximatingTracer
+
             settings["tracer"] = partial(ApproximatingTracer, only=self.optypelist_for_implmode)
         return settings
 

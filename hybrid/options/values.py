@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from executors.collective.channel import place
-from graph import rewrites
 from graph.errors import OptionError
 from graph.python import PythonOp, op
 
@@ -102,6 +101,8 @@ def comma_separated(value: Any) -> tuple[str, ...]:
 
 
 def rewrite_names(value: Any) -> tuple[str, ...]:
+    from graph import rewrites
+
     given = names(value) if value else ()
     if not set(given) <= set(rewrites.names()):
         raise ValueError(f"among {', '.join(rewrites.names())}")

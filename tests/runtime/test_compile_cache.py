@@ -93,7 +93,7 @@ def test_a_warm_load_imports_neither_onnx_nor_networkx(path):
     code = f"""
 import sys, hybrid
 hybrid.load({str(path)!r}).run_sync({{"x": [[1] * 32], "z": [[1] * 32]}})
-print(sorted({{"onnx", "networkx"}} & set(sys.modules)))"""
+print(sorted({{"onnx", "networkx", "graph.tracer", "hybrid.builder"}} & set(sys.modules)))"""
     root = Path(hybrid.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).strip() == "[]"
 
