@@ -106,10 +106,10 @@ def descend(
     The tables are constant and in range, and have no cycles. A node has four `children`, for a feature that is
     less than its threshold, equal, greater, and NaN. Those of a leaf are the leaf itself.
     """
-    nodes: Array = np.broadcast_to(roots, (len(x), len(roots)))
+    nodes = np.broadcast_to(roots, (len(x), len(roots)))
     while True:
         value, limit = np.take_along_axis(x, features[nodes], 1), thresholds[nodes]
         outcome = np.sum([~(value < limit), ~(value <= limit), np.isnan(value)], 0)
         before, nodes = nodes, children[nodes, outcome]
         if np.array_equal(before, nodes):
-            return nodes
+            return np.asarray(nodes)
