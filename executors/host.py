@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 from attrs import define, field, frozen
 
 from executors.budget import Budget
 from executors.deferred import reads_unknown
 from executors.protocol import Binding, Linker, Piece, Planner, Task, TaskContext, Work, is_tiny
 from graph import dims
-from graph.dims import Dim
+from graph.dims import Dim, Symbol
 from graph.errors import NodeError
 from graph.ir import Graph, Node, Origin
 from graph.lower import interpret
 from graph.registry import KERNEL_ERRORS, Primitive
 from graph.tracer import FORCE_INFERENCE, Tracer, run_kernel
-from graph.types import TensorType, Type
+from graph.types import Array, TensorType, Type
 from graph.var import Var
 
 
@@ -39,14 +40,17 @@ class HostExecutor:
         tensors = (value.type for value in node.outputs if isinstance(value.type, TensorType))
         sized = [type_ for type_ in tensors if dims.symbols_in(type_.shape).isdisjoint(node.binds)]
         written = sum(dims.product(type_.shape) for type_ in sized)
+        itemsize = max((type_.dtype.itemsize for type_ in sized), default=0)
         symbolic = tuple(key for key, value in node.attributes.items() if dims.symbols_in(value))
         return Kernel(
-            node.callee, node.attributes, symbolic, written, _bytes(sized), Binding.of(node), node.origin
+            node.callee, node.attributes, symbolic, written, itemsize, Binding.of(node), node.origin
         )
 
 
-def _bytes(types: Iterable[Type]) -> Dim:
-    return sum(dims.product(t.shape) * t.dtype.itemsize for t in types if isinstance(t, TensorType))
+def _empty(type_: Type, sizes: dict[Symbol, int]) -> Array:
+    assert isinstance(type_, TensorType)
+    empty: Array = np.empty(dims.evaluate(type_.shape, sizes), type_.dtype)
+    return empty
 
 
 @frozen(eq=False)
@@ -57,7 +61,7 @@ class Kernel(Work, Task):
     attributes: dict[str, Any]
     symbolic: tuple[str, ...]  # the attributes that hold dimensions
     written: Dim  # elements, of the results whose sizes are known beforehand
-    nbytes: Dim
+    itemsize: int
     results: Binding
     origin: Origin
 
@@ -67,16 +71,22 @@ class Kernel(Work, Task):
     def waits(self, context: TaskContext) -> bool:
         return not is_tiny(context.inputs, dims.evaluate(self.written, context.sizes))
 
+    @property
+    def _is_sized(self) -> bool:
+        return not self.results.symbols and all(isinstance(t, TensorType) for t in self.results.types)
+
     async def run(self, context: TaskContext) -> Sequence[Any]:
         attributes = self.attributes | {
             key: dims.evaluate(self.attributes[key], context.sizes) for key in self.symbolic
         }
         if self.op.effect:
             attributes["key"] = context.random_key()
-        budget, size = context.run.budget, dims.evaluate(self.nbytes, context.sizes)
+        budget, written = context.run.budget, dims.evaluate(self.written, context.sizes)
         try:
-            budget.admit(size)
-            if context.run.blocking or not self.waits(context):
+            budget.admit(size := written * self.itemsize)
+            if not written and self._is_sized:  # NumPy would still visit each of any number of empty rows
+                outputs = tuple(_empty(type_, context.sizes) for type_ in self.results.types)
+            elif context.run.blocking or is_tiny(context.inputs, written):
                 outputs = budget.enforce(run_kernel, self.op, context.inputs, attributes)
             else:
                 with budget.claim(size):  # other nodes may start meanwhile
@@ -115,7 +125,8 @@ class _Budgeted(Tracer):
     def _folds(
         self, op: Primitive, operands: list[Any], attributes: dict[str, Any], types: Sequence[Type]
     ) -> bool:
-        self.budget.admit(sum(size for t in types if isinstance(size := _bytes([t]), int)))
+        sizes = (dims.product(t.shape) * t.dtype.itemsize for t in types if isinstance(t, TensorType))
+        self.budget.admit(sum(size for size in sizes if isinstance(size, int)))
         return super()._folds(op, operands, attributes, types)
 
     def _primitive(self, op: Primitive, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Var]:

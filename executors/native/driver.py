@@ -17,10 +17,11 @@ from executors.native.runtime.workers import launch
 from executors.native.scalars import THREAD
 from executors.native.statements import Assign, Block, Branch, Grow, Kernel, Move, Repeat, Require, Statement
 from graph import dims
-from graph.dims import Dim, Symbol
+from graph.dims import INT64_MAX, Dim, Symbol
 
 MAX_CALLS = 50  # in one function, since long functions compile superlinearly
 TRIP_CYCLES = 20
+TOO_MANY = "its operand has too many elements to count"
 
 
 def stop_on_failure(frame: Words) -> None:
@@ -116,13 +117,20 @@ class Driver:
                 body = step.function(I64, I64, I64)
                 body.known[THREAD] = body.f.args[4]
                 statement.emit(body, *body.f.args[2:4])
+                if dims.bounds(statement.visited)[1] > INT64_MAX:
+                    code.is_checking = True
+                    too_many = code.dim(dims.at_least(statement.visited, 1 << 62))
+                    code.fail_if(too_many.ne(0), statement.origin, TOO_MANY)
+                    code.is_checking = False
                 for buffer in self.memory.reserves[statement]:
                     code.reserve(buffer, buffer.shape)
                 kernel = f.symbol(self.module.add(body.f))
-                launch(
-                    f, code.frame, kernel, f.args[1], code.dim(statement.items), code.dim(statement.cycles)
-                )
+                items = code.dim(statement.items)
+                if dims.bounds(statement.stored)[0] < 1:
+                    items = code.dim(statement.stored).eq(0).select(0, items)
+                launch(f, code.frame, kernel, f.args[1], items, code.dim(statement.cycles))
             case Require():
+                code.is_checking = True
                 for check in statement.checks:
                     for symbol in check.symbols:
                         self.plan.word(symbol)

@@ -127,6 +127,16 @@ class Kernel(Statement):
         """A rough cost, which decides whether it is shared and whether it may block an event loop."""
         raise NotImplementedError
 
+    @property
+    def stored(self) -> Dim:
+        """0 only if it has nothing to store. It is then left out, however many empty items it has."""
+        return 1
+
+    @property
+    def visited(self) -> Dim:
+        """The elements that it reads, if no buffer need hold them, so that no limit on memory bounds them."""
+        return 0
+
     def emit(self, code: Code, begin: Reg, end: Reg) -> None:
         raise NotImplementedError
 

@@ -49,10 +49,12 @@ def gather_elements(b: Tracer, x: Var, indices: Var, *, axis: int = 0) -> Var:
     return index(b, x, _element_indices(b, x, indices.astype(INT64), axis))
 
 
-def _components(indices: Var) -> list[Var]:
+def _components(indices: Var, most: int) -> list[Var]:
     count = indices.shape[indices.axis(-1)]
     if not isinstance(count, int):
         raise NeedsValue
+    if count > most:
+        raise ShapeError(f"indices of {count} components cannot index {most} axes")
     return [pick(indices, indices.rank - 1, k) for k in range(count)]
 
 
@@ -63,7 +65,7 @@ def gather_nd(b: Tracer, x: Var, indices: Var, *, batch_dims: int = 0) -> Var:
     for axis in range(batch_dims):
         b.same(x.shape[axis], indices.shape[axis], "the batch sizes {} and {} differ")
     batch = [positions(b, indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return index(b, x, [*batch, *_components(indices)])
+    return index(b, x, [*batch, *_components(indices, x.rank)])
 
 
 def _scatter(b: Tracer, x: Var, updates: Var, indices: Sequence[Var], reduction: str) -> Var:
@@ -89,7 +91,7 @@ def scatter_elements(
 
 @composite("ScatterND")
 def scatter_nd(b: Tracer, x: Var, indices: Var, updates: Var, *, reduction: str = "none") -> Var:
-    if components := _components(indices):
+    if components := _components(indices, x.rank):
         return _scatter(b, x, updates, components, reduction)
     # An empty tuple addresses the whole tensor.
     whole = b.constant(0, INT64).expand(indices.shape[:-1])
@@ -118,7 +120,10 @@ def reverse_sequence(b: Tracer, x: Var, lengths: Var, *, batch_axis: int = 1, ti
     b.same(x.shape[batch_axis], lengths.size, "a batch of {} has {} lengths")
     indices = [positions(b, x.shape[:2], axis) for axis in range(2)]
     time, end = indices[time_axis], along(lengths.astype(INT64), batch_axis, 2)
-    indices[time_axis] = b.op.where(time < end, end - 1 - time, time)
+    beyond = b.op.where(
+        end < 0, end - x.shape[time_axis], time
+    )  # which is out of range for a negative length
+    indices[time_axis] = b.op.where(time < end, end - 1 - time, beyond)
     return index(b, x, indices)
 
 

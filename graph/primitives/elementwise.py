@@ -54,6 +54,8 @@ def _dividing(function: Callable[[Array, Array], Array]) -> Callable[[Array, Arr
 
 def _divide(x: Array, y: Array) -> Array:
     """Integers round toward zero."""
+    if x.dtype.kind == "i" and (y == -1).any() and ((x == np.iinfo(x.dtype).min) & (y == -1)).any():
+        raise OverflowError("integer division overflows")
     return np.asarray(x / y if is_float(x.dtype) else (x - np.fmod(x, y)) // y)
 
 

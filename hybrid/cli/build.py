@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="OUT.hybrid", help="the file to write")
     parser.add_argument("--model_key_file", "--model-key-file", metavar="FILE", help="the key of MODEL")
     parser.add_argument("--decrypt", action="store_true", help="write an encrypted MODEL without a key")
-    add_options(parser, DEFINITIONS.keys() - {"threads", "executor", *LIMITS})
+    add_options(parser, DEFINITIONS.keys() - {"threads", "max_run_bytes", "executor", *LIMITS})
 
 
 def main(args: argparse.Namespace) -> None:

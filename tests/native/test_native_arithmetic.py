@@ -67,11 +67,18 @@ def test_exact_operations_on_every_pair_of_corner_values(dtype):
 def test_integer_division_by_variables_and_constants(dtype):
     x, y = pairs(dtype)
     constants = [np.array(value, dtype) for value in corners(dtype)[[3, 8, -3]] if value]
+    kept = (y != 0) & ((y != -1) | (x != np.iinfo(dtype).min))
 
     def write(b, x, y):
-        return [b.apply(op, x, divisor) for op in ("div", "mod", "fmod") for divisor in (y, *constants)]
+        negatable = b.op.maximum(x, np.array(np.iinfo(dtype).min + 1, dtype))
+        quotients = [b.op.div(negatable if divisor == -1 else x, divisor) for divisor in constants]
+        return [
+            b.op.div(x, y),
+            *quotients,
+            *(b.apply(op, x, z) for op in ("mod", "fmod") for z in (y, *constants)),
+        ]
 
-    native(write, f"{dtype} n", f"{dtype} n").check(x[y != 0], y[y != 0])
+    native(write, f"{dtype} n", f"{dtype} n").check(x[kept], y[kept])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -51,7 +51,7 @@ def _sample(name: str, *operands: Any, outputs: int = 1, **attributes: Any) -> S
 
 def _standard() -> Iterator[Sample]:
     x, index = ones(2, 4), ones(dtype="i8")
-    yield _sample("MaxRoiPool", ones(1, 2, 8, 8), ones(3, 5), pooled_shape=[2, 2])
+    yield _sample("MaxRoiPool", ones(2, 2, 8, 8), ones(3, 5), pooled_shape=[2, 2])
     yield _sample("SimplifiedLayerNormalization", x, ones(4))
     for op in "RandomNormal", "RandomUniform":
         yield _sample(op, shape=[2, 4])

@@ -70,6 +70,10 @@ class Attention(Kernel):
         return cls(first, middle, second, scratch, origin=second.origin)
 
     @property
+    def stored(self) -> Dim:
+        return self.second.stored
+
+    @property
     def _parts(self) -> tuple[Kernel, ...]:
         return self.first, self.middle, self.second
 

@@ -33,6 +33,10 @@ class Blocked(Kernel):
     def width(self) -> Dim:
         raise NotImplementedError
 
+    @property
+    def stored(self) -> Dim:
+        return self.result.size
+
     def operands(self) -> list[Scalar]:
         raise NotImplementedError
 

@@ -70,6 +70,9 @@ class Point:
             return self._checked(args[0], *x.data)
         if x.op in DIVISIONS and x.data is not None and not args[1].number:
             self.code.fail_if(self._present(args[1].eq(0)).any(), x.data, "integer division by zero")
+        if x.op == "div" and x.data is not None and kind.signed and args[1].number in (None, -1):
+            overflows = args[0].eq(-(1 << 8 * kind.size - 1)) & args[1].eq(-1)
+            self.code.fail_if(self._present(overflows).any(), x.data, "integer division overflows")
         return apply(x.op, kind, *args)
 
     def _present(self, condition: Reg) -> Reg:

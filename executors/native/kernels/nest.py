@@ -155,6 +155,20 @@ class Nest(Kernel):
         return volume(self._outer) * int(volume(kept) != 0)
 
     @property
+    def stored(self) -> Dim:
+        if not self.by_rows:
+            return 1
+        results = self.results()
+        stores = [(stage, s) for stage in self.stages for s in stage.stores if s.target.buffer in results]
+        if not stores or any(store.kind and not store.running for _, store in stores):
+            return 1
+        return sum({volume(stage.axes) for stage, _ in stores})
+
+    @property
+    def visited(self) -> Dim:
+        return sum({volume(stage.axes) for stage in self.stages if stage.reduced})
+
+    @property
     def cycles(self) -> Dim:
         def cost(stage: Stage) -> Dim:
             each = effort(stage.scalars, stage.axes[-1][0] if stage.axes else None)

@@ -79,6 +79,7 @@ class Code:
     def __init__(self, step: Step, f: Function) -> None:
         self.step, self.f, self.frame = step, f, Words(f.args[0])
         self.known: dict[Symbol, Reg] = {}
+        self.is_checking = False  # whether no product of sizes may wrap around
         self.redirected: dict[Buffer, Reg] = {}
 
     def _invariant(self, base: Reg, position: Operand, kind: Kind) -> Reg:
@@ -183,7 +184,7 @@ class Code:
         from_data = any(symbol.low < 0 or symbol.high > MAX_SIZE for symbol in call.symbols)
         overflows = any(low < INT64_MIN or high > INT64_MAX for low, high in map(dims.bounds, call.args))
         scalar = all(values[symbol].lanes == 1 for symbol in call.symbols if symbol in values)
-        kind = I128 if from_data and overflows and scalar else I64
+        kind = I128 if (from_data or self.is_checking) and overflows and scalar else I64
         args = self.f.unify(*(self._sum(arg, values, kind) for arg in call.args))
         if call.function != "floordiv":
             return _saturated(DIMENSION_FUNCTIONS[call.function](*args))
