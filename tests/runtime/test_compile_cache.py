@@ -71,7 +71,7 @@ def test_deferred_partitions_are_cached_too(monkeypatch):
     graph = b.build(y=b.op.Relu(b.input("x", np.float32, None)))
     hybrid.load(graph)
     hybrid.load(graph).run_sync({"x": ONES})
-    monkeypatch.delattr("hybrid.scheduler.lower")
+    monkeypatch.delattr("graph.lower.lower")
     assert_close(hybrid.load(graph).run_sync({"x": -ONES})["y"], 0 * ONES)
 
 
