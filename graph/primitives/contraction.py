@@ -25,10 +25,17 @@ def _product_shape(b: Tracer, x: Var, y: Var) -> Shape:
     return (*b.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
 
 
+def _product(x: Array, y: Array) -> Array:
+    if x.size and y.size:
+        return np.asarray(x @ y)
+    # NumPy would visit every empty matrix, of which there can be any number.
+    return np.zeros((*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]), x.dtype)
+
+
 @primitive("matmul", lambda b, x, y: TensorType(shared_dtype(x, y), _product_shape(b, x, y)))
 def matmul(x: Array, y: Array) -> Array:
     """Both have two axes or more, and must have been through `b.align(x, y, keep=2)`."""
-    return np.asarray(widened(x) @ widened(y)).astype(x.dtype, copy=False)
+    return _product(widened(x), widened(y)).astype(x.dtype, copy=False)
 
 
 def matmul_integer_type(b: Tracer, x: Var, y: Var) -> TensorType:
@@ -40,7 +47,7 @@ def matmul_integer_type(b: Tracer, x: Var, y: Var) -> TensorType:
 @primitive("matmul_integer", matmul_integer_type)
 def matmul_integer(x: Array, y: Array) -> Array:
     """As `matmul`, from uint8 and int8 to exact int32 sums."""
-    return np.asarray(x.astype(FLOAT64) @ y.astype(FLOAT64)).astype(np.int64).astype(INT32)
+    return _product(x.astype(FLOAT64), y.astype(FLOAT64)).astype(np.int64).astype(INT32)
 
 
 def matmul_coded_type(b: Tracer, x: Var, codes: Var, scales: Var, points: Var, *, bits: int) -> TensorType:

@@ -107,6 +107,12 @@ def test_sizes_whose_product_has_thousands_of_terms_are_left_to_the_run():
     assert_close(y, -np.pad(x[1:], [(0, 0)] * 7 + [(0, 2)], "reflect"))
 
 
+def test_a_product_of_countless_empty_matrices_takes_no_time():
+    x = np.empty((HUGE, 0, 0), np.float32)
+    network = hybrid.load(model("y = MatMul(x, x)", "float[a, b, c] x"), executor="host")
+    assert network.run_sync({"x": x})["y"].shape == x.shape
+
+
 @pytest.mark.parametrize("inputs", [[0], [0, 0, 0]])
 def test_a_file_cannot_give_a_primitive_another_number_of_inputs(tmp_path, inputs):
     hybrid.save(scaled(), tmp_path / "model.hybrid")
