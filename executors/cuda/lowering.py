@@ -15,6 +15,7 @@ from executors.cuda.code import TARGET
 from executors.cuda.kernels import Product
 from executors.cuda.siblings import join_products
 from executors.cuda.spreading import bundle_maps, spread_nests
+from executors.native.kernels.arithmetic import OPERATIONS
 from executors.native.lowering import region
 from executors.native.lowering.basic import widened
 from executors.native.lowering.context import RULES, Lowering, Rule, dtype_of, lowers, shape_of
@@ -34,7 +35,13 @@ from graph.types import FLOAT32, FLOAT64, Array
 
 Ints = tuple[int, ...]
 OWN_RULES: dict[str, Rule] = {}
-LEFT_OUT = ("compress", "top", "descend", "append")
+# The rules of the CPU that make nothing but nests and control flow.
+SHARED_RULES = frozenset(
+    (
+        *(*OPERATIONS, "cast", "bitcast", "iota", "sizes", "bind", "draw", "reduce", "accumulate"),
+        *("reshape", "transpose", "expand", "slice", "concat", "pad", "index", "scatter", "case", "loop"),
+    )
+)
 # A convolution with no more products than this for each result, or fewer filters, needs no matrix.
 MAX_DIRECT_DEPTH, MIN_COLUMNS = 32, 4
 
@@ -42,7 +49,8 @@ MAX_DIRECT_DEPTH, MIN_COLUMNS = 32, 4
 def can_lower(node: Node) -> bool:
     def has_form(inner: Node) -> bool:
         needs_libm = inner.op == "mod" or inner.op in FUNCTIONS.keys() - INLINE_FLOAT64
-        return inner.op not in LEFT_OUT and not (needs_libm and dtype_of(inner.outputs[0]) == FLOAT64)
+        has_rule = inner.op in SHARED_RULES or inner.op in OWN_RULES
+        return has_rule and not (needs_libm and dtype_of(inner.outputs[0]) == FLOAT64)
 
     return region.can_lower(node, TARGET) and all(map(has_form, Graph("", (), [node], ()).walk()))
 
