@@ -9,10 +9,12 @@ for, and neither side uses TF32. `repeated` is the median for one size, which hy
 """
 
 import argparse
+import logging
 import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -53,7 +55,7 @@ def minilm(path):
 class Affine(nn.Module):
     def __init__(self):
         super().__init__()
-        self.scale, self.bias = nn.Parameter(1.5 + torch.rand(1)), nn.Parameter(torch.rand(1) / 10)
+        self.scale, self.bias = nn.Parameter(1.5 + torch.rand(1) / 2), nn.Parameter(torch.rand(1) / 10)
 
     def forward(self, x):
         return self.scale * x + self.bias
@@ -221,6 +223,8 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--calls", type=int, default=200)
     args = parser.parse_args()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="torch|copyreg")  # the exporter's
     torch.backends.cudnn.allow_tf32 = False
     hardware = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "the CPU"
     print(f"On {hardware}, with PyTorch {torch.__version__}")

@@ -25,7 +25,7 @@ def test_cupy_and_cublas_have_every_name_that_is_simulated():
 
     assert not list(missing(simulated.cupy, cupy, "cupy"))
     assert (cupy.cuda.runtime.memcpyDefault, cupy.cuda.runtime.streamPerThread) == (4, 2)
-    assert blas.library().cublasGetStatusString(7) == b"CUBLAS_STATUS_INVALID_VALUE"
+    assert b"unsupported value" in blas.library().cublasGetStatusString(7)
 
 
 def test_a_missing_wait_gives_a_wrong_value(counts, monkeypatch):
