@@ -69,7 +69,9 @@ class KernelCode(Code):
     """Gathers the parameters as the kernel asks for them."""
 
     def __init__(self, unit: Unit) -> None:
-        self.unit, self.f, self.known = unit, _Function(unit.module, []), {}
+        no_step: Any = None
+        super().__init__(no_step, _Function(unit.module, [PTR]))
+        self.unit, self.f.args = unit, []  # a kernel has neither a table nor a frame
         self.buffers: dict[Buffer, Reg] = {}
         self.numbers: dict[object, tuple[Reg, Dim]] = {}
 
