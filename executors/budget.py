@@ -23,7 +23,6 @@ from graph.errors import NodeError
 T = TypeVar("T")
 
 OUT_OF_MEMORY = "there is not enough memory for a tensor of {} bytes or more"
-OVER_LIMIT = OUT_OF_MEMORY + " within max_run_bytes={}"
 MOST = 1 << 59  # above any memory, and below the size that generated code gives to an overflow
 MIN_WATCHED = 4096  # bytes below which an array costs more to watch than to hold
 
@@ -43,9 +42,21 @@ def cgroup_limits(system: Path = Path("/")) -> list[int]:
 
 
 @cache
+def usable_memory() -> int:
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_limits()])
+
+
 def default_limit() -> int:
-    """Half of the memory that the process may use. The rest is for weights, inputs and other runs."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_limits()]) // 2
+    """The other half is for weights, inputs and other runs."""
+    return usable_memory() // 2
+
+
+def shortage(size: int, limit: int) -> str:
+    """`limit` is the run's own, 0 if the system refused, or negative if other runs have the memory."""
+    reason = (
+        f" within max_run_bytes={limit}" if limit > 0 else " beside the other runs in flight" * (limit < 0)
+    )
+    return OUT_OF_MEMORY.format(size) + reason
 
 
 class Blame:
@@ -74,7 +85,7 @@ class Budget:
     def admit(self, size: int) -> None:
         """Raises MemoryError unless there is room for `size` bytes more."""
         if self.held + size > self.limit:
-            raise MemoryError(OVER_LIMIT.format(size, self.limit))
+            raise MemoryError(shortage(size, self.limit))
 
     def enforce(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function that runs NumPy kernels, which may ask for room as they go."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from attrs import frozen
 
-from executors.budget import OUT_OF_MEMORY, OVER_LIMIT
+from executors.budget import OUT_OF_MEMORY, shortage
 from graph.dims import Dim, Symbol
 from graph.errors import NodeError, SizeMismatchError
 from graph.ir import Check, Origin
@@ -31,8 +31,7 @@ class Site:
 
     def error(self, sizes: Mapping[Symbol, int], details: tuple[int, int]) -> Exception:
         if isinstance(self.problem, str):
-            is_over_limit = self.problem == OUT_OF_MEMORY and details[1]
-            problem = (OVER_LIMIT if is_over_limit else self.problem).format(*details)
+            problem = shortage(*details) if self.problem == OUT_OF_MEMORY else self.problem.format(*details)
         elif self.problem.guard:
             return self.problem.error(sizes)
         else:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
+from executors.budget import usable_memory
 from executors.native.runtime.layout import UNSWEPT_BYTES, Spares
 from graph.types import Array
 
@@ -39,7 +40,7 @@ class Sweeper:
         self.spares = spares
         self._stores: set[weakref.ref[Swept]] = set()  # a WeakSet cannot be listed while threads add to it
         self._starter = partial(_thread.start_new_thread, self._visit, ())
-        spares[Spares.STARTER] = id(self._starter)
+        spares[Spares.STARTER], spares[Spares.MAX_IN_FLIGHT] = id(self._starter), usable_memory() * 3 // 4
 
         def with_gil(name: str, *parameters: Any) -> Callable[..., None]:
             routine = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, *parameters)(addresses[f"hybrid_{name}"])
@@ -76,6 +77,6 @@ class Sweeper:
         self.spares[Spares.SWEEPING] = self._is_exiting = True
 
     def _after_fork(self) -> None:
-        self.spares[Spares.SWEEPING] = False
+        self.spares[[Spares.SWEEPING, Spares.IN_FLIGHT]] = 0
         for store in self._living():
             store.after_fork()

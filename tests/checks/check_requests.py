@@ -24,11 +24,13 @@ def check_sample(sample):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("operators", nargs="*", metavar="OPERATOR", help="default: all")
+    parser.add_argument(
+        "operators", nargs="*", metavar="OPERATOR", help="default: all but Loop, which may be endless"
+    )
     parser.add_argument("--each", type=int, default=3, help="the most samples of one operator")
     args, found = parser.parse_args(), defaultdict(list)
     for name, sample in operator_cases():
-        if sample.operator in args.operators or not args.operators:
+        if sample.operator in args.operators or not (args.operators or sample.operator == "Loop"):
             found[sample.operator].append((name, partial(check_sample, sample)))
     cap_memory(2048 * MB)
     chosen = (check for checks in found.values() for check in checks[:: -(-len(checks) // args.each)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 
 import hybrid
 from executors.budget import cgroup_limits, default_limit
+from executors.native.runtime.layout import Spares
 from hybrid.cli import main
 from tests.runtime.support import assert_close, begin, floats, on_host, parse, uncached
 from tests.safety.isolation import MB, cap_memory, isolated, status
@@ -160,6 +162,33 @@ async def test_a_run_that_starts_over_on_a_worker_is_counted_once():
     network = hybrid.load(graph_of(scanning), max_run_bytes=2 * 1000 * 4096 * 4 + 100_000)
     for _ in range(3):
         assert (await network.run({"n": np.array(1000)}))["y"].shape == (1000, 4096)
+
+
+def crowd_out():
+    def write(b, n):
+        matrix = square(b, n)
+        return b.fori_loop(
+            0, b.input("trips", np.int64, []), lambda i, s: s + matrix[i % 2].max(), np.float32(0)
+        )
+
+    async def main():
+        first = asyncio.create_task(network.run({"n": 3000, "trips": 2**62}))
+        while not network._direct.region._runtime.sweeper.spares[Spares.IN_FLIGHT]:
+            await asyncio.sleep(0.001)
+        with pytest.raises(hybrid.NodeError, match=r"'large'.*beside the other runs in flight"):
+            network.run_sync({"n": 3000, "trips": 2})
+        assert network.run_sync({"n": 10, "trips": 2})["y"] == 9
+        first.cancel()
+        await asyncio.wait([first])
+        assert network.run_sync({"n": 3000, "trips": 2})["y"] == 2999
+
+    with patch("executors.budget.cgroup_limits", lambda: [80 * MB]):
+        network = hybrid.load(graph_of(write))
+    asyncio.run(main())
+
+
+def test_runs_that_each_fit_cannot_fill_the_memory_together():
+    isolated(crowd_out)
 
 
 def test_values_between_tasks_count_until_they_die():

@@ -40,6 +40,7 @@ class Frame(IntEnum):
     USED = 25
     ELSEWHERE = 26  # what the next run holds already, from its other tasks
     ABORTED = 27  # every run is cancelled from its start
+    DECLARED = 28  # its part of `Spares.IN_FLIGHT`
     END = 32
 
 
@@ -108,13 +109,15 @@ class Pool(IntEnum):
 
 
 class Spares(IntEnum):
-    """The memory of outputs that have died: a list for each class of size."""
+    """The memory of the process: what large runs hold, and dead outputs in a list for each class of size."""
 
     HELD = 0
     EPOCH = 1
     SWEEPING = 2  # whether a sweep is due
     STARTER = 3  # the Python callable that starts the thread of a sweep
-    LISTS = 4
+    IN_FLIGHT = 4  # the bytes of the large runs that are computing
+    MAX_IN_FLIGHT = 5
+    LISTS = 6
     END = 128
 
 
@@ -169,4 +172,5 @@ SIGNAL_INTERVAL = 100_000_000  # cycles between looks for Ctrl-C
 MAX_SPARE_BYTES = 128 << 20  # of dead outputs, in the whole process
 MAX_IDLE_BYTES = 1 << 30  # of scratch memory that one region keeps between runs
 UNSWEPT_BYTES = 8 << 20  # up to this, idle memory starts no sweep
+LARGE_RUN = 16 << 20
 MIN_RETURNED = 64 << 10  # a smaller block is left to the C library's heap

@@ -5,7 +5,17 @@ import mmap
 from executors.native.llvm.function import Function
 from executors.native.llvm.values import BIT, I32, I64, PTR, Reg
 from executors.native.runtime.context import fail
-from executors.native.runtime.layout import MIN_RETURNED, UNSWEPT_BYTES, Frame, Shelf, Slot, Spares, Workspace
+from executors.native.runtime.layout import (
+    LARGE_RUN,
+    MIN_RETURNED,
+    UNSWEPT_BYTES,
+    Frame,
+    Pool,
+    Shelf,
+    Slot,
+    Spares,
+    Workspace,
+)
 from executors.native.runtime.words import Words, routine
 
 _HUGE_PAGE = 2 << 20
@@ -22,6 +32,17 @@ def exceeds_limit(frame: Words, more: Reg, size: Reg, site: Reg) -> Reg:
     with over.f.when(over, rare=True):
         fail(over.f, frame, site, size, frame[Frame.MAX_BYTES])
     return over
+
+
+def _spares(frame: Words) -> Words:
+    return frame.follow(Frame.POOL).follow(Pool.SPARES)
+
+
+def _declare(frame: Words, size: Reg | int) -> Reg:
+    """Makes `size` this run's part of the bytes in flight, and gives those."""
+    more = size - frame[Frame.DECLARED]
+    frame[Frame.DECLARED] = size
+    return _spares(frame).add(Spares.IN_FLIGHT, more) + more
 
 
 def _allocate(place: Words, size: Reg) -> None:
@@ -66,7 +87,11 @@ def reserve(f: Function, context: Reg, address: Reg, size: Reg, keep: Reg, site:
         f.ret()
     with f.when(exceeds_limit(frame, keep.select(size, more), size, site)):  # a move holds it twice
         f.ret()
-    frame[Frame.USED] += more
+    frame[Frame.USED] = used = frame[Frame.USED] + more
+    with f.when(used > LARGE_RUN, rare=True):
+        with f.when(_declare(frame, used) > _spares(frame)[Spares.MAX_IN_FLIGHT].max(frame[Frame.MAX_BYTES])):
+            fail(f, frame, site, size, -1)
+            f.ret()
     slot[Slot.USED], slot[Slot.PEAK] = size, slot[Slot.PEAK].max(size)
     with f.when(size <= slot[Slot.CAPACITY]):
         f.ret()
@@ -200,4 +225,6 @@ def return_workspace(f: Function, context: Reg) -> None:
     workspace = frame.pointer(Frame.WORKSPACE)
     with f.when(workspace.ne(0)):
         frame[Frame.WORKSPACE] = 0
+        with f.when(frame[Frame.DECLARED].ne(0), rare=True):
+            _declare(frame, 0)
         push_workspace(f, frame.follow(Frame.SHELF), workspace)
