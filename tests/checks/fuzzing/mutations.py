@@ -139,7 +139,8 @@ def _compare(outputs, oracle, feeds):
     try:
         expected = _run(oracle(), feeds) or {}
     except hybrid.HybridError as error:
-        if "memory" in str(error) or "max_" in str(error):
+        # It stores more than generated code does, and bounds the sizes even of an empty array.
+        if any(word in str(error) for word in ("memory", "max_", "array is too big")):
             return
         raise AssertionError(f"only the host refuses: {error}") from None
     for name, value in expected.items():
