@@ -1,7 +1,7 @@
 """Reads an ONNX model as a source graph, in the operators of the newest opset.
 
-Only the declared types of the model's inputs are believed. Attributes become numbers, strings,
-arrays, types, graphs and tuples of those.
+Only the declared types of the model's inputs, and the ranks of a Loop's counter and condition, are
+believed. Attributes become numbers, strings, arrays, types, graphs and tuples of those.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from attrs import Factory, define, evolve
 
@@ -25,7 +26,7 @@ from graph.onnx.schemas import signature
 from graph.onnx.tensors import TensorReader, frozen, read_type, text_of
 from graph.ops.generators import constant_data
 from graph.registry import operator
-from graph.types import UnknownType
+from graph.types import INT64, UnknownType
 
 Attributes = Mapping[str, onnx.AttributeProto]
 Names = dict[str, Value | None]  # None stands for an omitted input of a function
@@ -211,6 +212,8 @@ class Reader:
             if (domain, op) == ("", "Constant"):
                 _define(names, outputs[0], Constant.of(frozen(constant_data(attributes)), outputs[0]))
                 return
+            if (domain, op) == ("", "Loop"):
+                attributes["body"] = _taking_scalars(attributes["body"], given["body"].g, origin)
             if captures := _variables(outer):
                 inputs += [outer[name] for name in captures]
                 attributes["captures"] = len(captures)
@@ -272,6 +275,21 @@ class Reader:
             raise ModelError(f"the default of attribute {proto.name!r} refers to another")
         value = onnx.helper.get_attribute_value(proto)
         return tuple(map(convert, value)) if isinstance(value, list) else convert(value)
+
+
+def _taking_scalars(body: Graph, proto: onnx.GraphProto, origin: Origin) -> Graph:
+    """A loop passes its counter and its condition as scalars, which a body may declare as vectors."""
+    declared = zip(proto.input[:2], body.parameters, strict=False)
+    vectors = [k for k, (value, _) in enumerate(declared) if len(value.type.tensor_type.shape.dim) == 1]
+    if not vectors:
+        return body
+    parameters = [Parameter(value.name, UnknownType()) for value in body.parameters]
+    draft = Draft("", list(parameters), {}, len(body.outputs), origin, [])
+    for k in vectors:
+        draft.inputs[k] = draft.before("Reshape", parameters[k], Constant.of(frozen(np.ones(1, INT64))))
+    call = Node(body, tuple(draft.inputs), {}, origin)
+    call.outputs = tuple(Result(value.name, UnknownType(), call) for value in body.outputs)
+    return Graph(body.name, parameters, [*draft.nodes, call], call.outputs)
 
 
 def _variables(outer: Names) -> list[str]:

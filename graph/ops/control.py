@@ -75,12 +75,13 @@ def while_(b: Tracer, *operands: Var, condition: Graph, body: Graph, captures: i
 def loop(
     b: Tracer, limit: Var | None = None, go: Var | None = None, *operands: Var, body: Graph, captures: int = 0
 ) -> list[Var]:
+    """The body can end the loop even without `go`. ONNX's text says otherwise, but exporters rely on it."""
     initial, captured = _split(operands, captures)
     always = b.constant(True)
 
     def step(i: Var, state: Sequence[Var]) -> list[Var]:
         more, *results = b.inline(body, [i, always, *state, *captured], _label(b, "body"))
-        return [always if go is None else _flag(b, more), *results]
+        return [_flag(b, more), *results]
 
     trips = b.tensor_of(dims.INT64_MAX) if limit is None else _single(b, limit, "trip count").astype(INT64)
     rows = [value.type for value in body.outputs[1 + len(initial) :]]

@@ -91,3 +91,30 @@ def test_an_error_that_follows_from_an_assumption_waits_for_its_guard():
     np.testing.assert_array_equal(
         run_lowered(lower(graph, optimistic=False), arguments), interpret(graph, arguments)
     )
+
+
+def test_a_body_can_end_a_loop_that_has_no_condition():
+    """This is how onnxscript writes a `for` with a `break`."""
+    doubling = model("""
+    doubling (int64 trips, float x) => (float y) {
+        y = Loop(trips, "", x) <body = step (int64 i, bool c, float old) => (bool more, float new) {
+            new = Add(old, old)
+            limit = Constant <value = float {8}> ()
+            more = Less(new, limit)
+        }>
+    }""")
+    assert_agrees(doubling, {"trips": np.array(5), "x": np.array(1, "f")}, [np.array(8, "f")])
+
+
+@pytest.mark.parametrize(("counter", "flag"), [("[1]", "[1]"), ("[1]", ""), ("", "[1]"), ("", "")])
+def test_a_body_gets_its_counter_and_flag_in_the_rank_that_it_declares(counter, flag):
+    picking = model(f"""
+    picking (int64 trips, bool{flag} go, float[n, 2] x) => (float[] rows, bool[] flags) {{
+        rows, flags = Loop(trips, go) <body = step (int64{counter} i, bool{flag} c)
+                => (bool{flag} d, float[] row, bool{flag} e) {{
+            d = Identity(c)
+            e = Not(c)
+            row = Gather(x, i)
+        }}>
+    }}""")
+    assert_agrees(picking, {"trips": np.array(3), "go": np.ones([1] * bool(flag), bool), "x": normal(4, 2)})
