@@ -162,12 +162,13 @@ class Run:
         if abandon:
             return await future
         try:
-            return await asyncio.shield(future)
+            await asyncio.wait([future])  # in Python 3.14, `shield` logs errors after a cancellation
         except asyncio.CancelledError:
             if not job.cancel() and interrupt is not None:
                 interrupt()
             await outlast([future])
             raise
+        return future.result()
 
 
 def _unless_stopped(function: Callable[[], T]) -> T:

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -27,6 +28,13 @@ def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, "hybrid")
 
 
+def _turn_forever(loop: asyncio.AbstractEventLoop) -> None:
+    """A task passes these two errors to whoever awaits it, like any other, but also stops the loop."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
 class _Background:
     def __init__(self) -> None:
         self.reset()
@@ -39,7 +47,7 @@ class _Background:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name=_LOOP_THREAD, daemon=True).start()
+                threading.Thread(None, _turn_forever, _LOOP_THREAD, [self._loop], daemon=True).start()
             return self._loop
 
 

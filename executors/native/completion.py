@@ -8,6 +8,7 @@ import os
 import select
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 
@@ -20,7 +21,8 @@ class Mailbox:
         # For each frame: how to cancel its run, and the objects that must outlive that.
         self.pending: dict[int, tuple[Callable[[None], bool], Any]] = {}
         self._waiters: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self._reader, self._deliver)
+        self.loop = weakref.ref(loop)
+        Context().run(loop.add_reader, self._reader, self._deliver)  # a reader keeps its context alive
         for end in (self._reader, self.writer):
             weakref.finalize(self, os.close, end).atexit = False
 
@@ -60,22 +62,28 @@ class Mailbox:
             self._finished()
 
 
-_mailboxes: dict[asyncio.AbstractEventLoop, Mailbox] = {}
+_mailboxes: dict[int, Mailbox] = {}  # by the loop's id, so that one which nobody closes can be collected
 
 
 def mailbox(loop: asyncio.AbstractEventLoop) -> Mailbox:
-    if (known := _mailboxes.get(loop)) is not None:
+    if (known := _mailboxes.get(id(loop))) is not None:
         return known
-    for old in list(_mailboxes):
-        if old.is_closed() and (closed := _mailboxes.pop(old, None)) is not None:
-            closed.abandon()
-    return _mailboxes.setdefault(loop, Mailbox(loop))
+    for box in _mailboxes.copy().values():
+        if (old := box.loop()) is not None and old.is_closed():
+            _discard(id(old))
+    weakref.finalize(loop, _discard, id(loop)).atexit = False
+    return _mailboxes.setdefault(id(loop), Mailbox(loop))
+
+
+def _discard(key: int) -> None:
+    if (box := _mailboxes.pop(key, None)) is not None:
+        box.abandon()
 
 
 @atexit.register
 def _abandon_all() -> None:
-    for loop, box in list(_mailboxes.items()):
-        if not loop.is_running():
+    for box in _mailboxes.copy().values():
+        if (loop := box.loop()) is not None and not loop.is_running():
             box.abandon()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -63,6 +64,8 @@ def words(count: int) -> np.ndarray:
 
 
 def _check_object_layout() -> None:
+    if "t" in sys.abiflags:
+        raise HybridError("Hybrid's generated code relies on the GIL: use a Python that is not free-threaded")
     probe = np.empty(6, np.int16).reshape(2, 3)
     array, pair = (ctypes.c_int64 * 9).from_address(id(probe)), (probe, probe)
     if not (

@@ -40,6 +40,15 @@ class _Context:
         self.collect, self.cancel = bind("collect", self.address), bind("cancel", self.address)
 
 
+def _unseen(*objects: object) -> Array:
+    """Holds objects out of the collector's sight, so none of them may refer to the holder.
+
+    The collector finalises a dead cycle in any order, and a `__del__` or a suspended run in it may still call
+    generated code. It does not look inside arrays, so what one holds lasts until the array is really freed.
+    """
+    return np.fromiter(objects, object)
+
+
 class Region:
     """Both ways to run give the outputs, or None if the arrays are not exactly what the program takes.
 
@@ -58,6 +67,7 @@ class Region:
         }
         self._store, crew = self._resources.store or Store(), self._resources.crew
         self._store.attach(self._runtime)
+        self._kept = _unseen(self._library, None if self._resources.store else self._store)
         self._shelf, workers = (
             self._store.shelf,
             crew.workers(self._runtime) if crew else self._runtime.workers,
