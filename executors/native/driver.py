@@ -128,7 +128,8 @@ class Driver:
                 items = code.dim(statement.items)
                 if dims.bounds(statement.stored)[0] < 1:
                     items = code.dim(statement.stored).eq(0).select(0, items)
-                launch(f, code.frame, kernel, f.args[1], items, code.dim(statement.cycles))
+                costs = map(code.dim, (statement.cycles, statement.setup_cycles))
+                launch(f, code.frame, kernel, f.args[1], items, *costs)
             case Require():
                 code.is_checking = True
                 for check in statement.checks:

@@ -137,6 +137,11 @@ class Kernel(Statement):
         """The elements that it reads, if no buffer need hold them, so that no limit on memory bounds them."""
         return 0
 
+    @property
+    def setup_cycles(self) -> Dim:
+        """What a share repeats of its neighbour's work, which makes fewer shares better."""
+        return 0
+
     def emit(self, code: Code, begin: Reg, end: Reg) -> None:
         raise NotImplementedError
 

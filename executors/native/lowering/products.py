@@ -23,7 +23,7 @@ from executors.native.scalars import (
     substitution,
     typical,
 )
-from executors.native.statements import Axes, merge_axes, volume
+from executors.native.statements import Axes, merge_axes
 from graph import dims
 from graph.dims import Call, Shape, Symbol
 from graph.ir import Constant, Node, Value
@@ -38,8 +38,8 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Array) -> Contraction:
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
-    tile, (count, depth, columns) = kernel.tile.storing(matrices), matrices.shape
-    pairs = count == 1 and pays(tile, volume(kernel.rows), depth, columns)
+    tile, (_, depth, columns) = kernel.tile.storing(matrices), matrices.shape
+    pairs = pays(kernel, depth, columns)
     tap = typical(kernel.depth)
     key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:

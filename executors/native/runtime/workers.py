@@ -16,6 +16,7 @@ from executors.native.runtime.words import Words, give_way, nanoseconds, relax, 
 
 MIN_SHARED = 8_000  # cycles below which a kernel is not worth sharing
 SHARE = 20_000  # cycles in a share, where the kernel is large enough to have several for each thread
+SETUPS_IN_SHARE = 32  # a share is worth at least this many times what it spends on starting
 MAX_SHARE = 4_000_000  # bounds the wait for a cancellation
 WORTH_WAKING = 150_000
 SPIN_NANOSECONDS = 300_000
@@ -92,8 +93,10 @@ def take_board(f: Function, context: Reg) -> None:
             f.ret()
 
 
-@routine(PTR, PTR, PTR, I64, I64)
-def share_out(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycles: Reg) -> None:
+@routine(PTR, PTR, PTR, I64, I64, I64)
+def share_out(
+    f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycles: Reg, setup: Reg
+) -> None:
     frame = Words(context)
     pool, threads = frame.follow(Frame.POOL), frame[Frame.THREADS]
     with f.when((threads > 1) & frame[Frame.BOARD].eq(0)):
@@ -111,7 +114,11 @@ def share_out(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cy
             breathe(shares)
         f.ret()
     team = threads.min(cycles // (MIN_SHARED // 2)).min(items)
-    shares = ((cycles // (team * SHARE)).max(1).min(16) * team).max(least).min(items)
+    shares = (
+        ((cycles // (team * (setup * SETUPS_IN_SHARE).max(SHARE))).max(1).min(16) * team)
+        .max(least)
+        .min(items)
+    )
     first = board[Board.FIRST_HELPER]
     board[Board.FRAME], board[Board.KERNEL], board[Board.TABLE] = context, kernel, table
     board[Board.ITEMS], board[Board.SHARES] = items, shares
@@ -134,8 +141,8 @@ def share_out(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cy
         f.either((spins.get() % SPINS_PER_YIELD).eq(0), lambda: give_way(f), lambda: relax(f))
 
 
-@routine(PTR, PTR, PTR, I64, I64)
-def launch(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycles: Reg) -> None:
+@routine(PTR, PTR, PTR, I64, I64, I64)
+def launch(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycles: Reg, setup: Reg) -> None:
     """Runs `kernel(context, table, begin, end, thread)` over `items`. A table starts with its step's site."""
     frame = Words(context)
     tick(frame, cycles + 20)
@@ -147,7 +154,7 @@ def launch(f: Function, context: Reg, kernel: Reg, table: Reg, items: Reg, cycle
     f.either(
         (cycles < MIN_SHARED) | items.eq(1),
         lambda: f.call(kernel, context, table, 0, items, 0),
-        lambda: share_out(f, frame, kernel, table, items, cycles),
+        lambda: share_out(f, frame, kernel, table, items, cycles, setup),
     )
     with f.when(profile.address.ne(0), rare=True):
         row = f.load(table, I32).to(I64) * 2  # a site's nanoseconds, and its launches
