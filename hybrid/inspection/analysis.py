@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from executors.compiled import Compiled
+from executors.cuda.executor import CudaRegion
 from executors.native.pool import cores
 from executors.native.program import Lease
 from graph import dims
@@ -27,7 +28,7 @@ from hybrid.inspection.memory_view import memory_tab
 from hybrid.inspection.subjects import Subject
 from hybrid.model import HybridModel, Partition, Plan
 from hybrid.options import Options
-from hybrid.partition import NATIVE
+from hybrid.partition import CUDA, NATIVE
 
 ANALYSED = {"input_shape", "input_shape_range", "input_format", "opt_level", "disable_rewrites", "ops"}
 
@@ -82,7 +83,7 @@ class ModelAnalysis(GraphAnalysis):
         """Each with its region and its size. A buffer that grows in a loop has none, and counts as 0."""
         works = (task.work for plan in self.model.plan.walk() for task in plan.tasks)
         threads = min(self.model.options.threads or cores(), cores())
-        for region, work in enumerate(work for work in works if isinstance(work, Compiled)):
+        for region, work in enumerate(work for work in works if isinstance(work, Compiled | CudaRegion)):
             for lease in work.program.leases:
                 inner = {s for s in dims.symbols_in(lease.size) if s.name not in self.vocabulary.meanings}
                 yield (
@@ -105,7 +106,7 @@ class ModelAnalysis(GraphAnalysis):
         lowered = self.survey.lowered
         stored = set(lowered.outputs)
         for entry, executors in self._executors.items():
-            if executors.keys() != {NATIVE}:
+            if executors.keys() not in ({NATIVE}, {CUDA}):
                 stored.update(
                     v for node in entry.lowered for v in (*node.inputs, *node.outputs) if v is not None
                 )

@@ -25,7 +25,7 @@ def test_a_model_is_one_region_with_one_copy_each_way():
         ("cuda", "symbolic", "the whole graph")
     ]
     assert "copies: 1 to the GPU, 1 to the host" in str(model)
-    assert model.memory.bytes(n=10) == 2 * 10 * 8 * 4
+    assert model.memory.bytes(n=10) == 2 * 10 * 8 * 4 == hybrid.inspection.analyze(model).scratch_bytes(n=10)
 
 
 def test_values_cross_to_the_host_only_for_what_it_runs():
