@@ -20,6 +20,7 @@ from executors.native.kernels.step import Code
 from executors.native.llvm.function import Function, Module
 from executors.native.llvm.jit import compile_module
 from executors.native.llvm.values import F32, F64, I32, I64, PTR, U32, Operand, Reg
+from executors.native.math.floats import fma
 from executors.native.program import Site
 from executors.native.scalars import Buffer, Scalar
 from executors.native.target import Target
@@ -53,6 +54,10 @@ class Unit:
 
 
 class _Function(Function):
+    def text(self) -> str:
+        """A GPU would fuse a product into a sum even where others use it rounded, so that `p - max(p, q)` is not 0."""
+        return super().text().replace(" contract ", " ")
+
     def call(self, callee: str | Reg, *args: Operand, **how: Any) -> Reg:
         if isinstance(callee, str) and (compute := libm.FUNCTIONS.get(callee)):
 
@@ -157,7 +162,11 @@ class Thread(Point):
             how, axes = x.data
             cell = f.cell(f.const(identity(how, x.dtype), kind))
             with nested(self.code, axes, self.bindings) as bindings:
-                term = evolve(self, bindings=bindings, values=dict(self.values)).value(x.args[0])
-                cell.set(apply(COMBINERS[how], kind, cell.get(), term))
+                (term,), point = x.args, evolve(self, bindings=bindings, values=dict(self.values))
+                if (how, term.op) == ("sum", "mul") and kind in (F32, F64):
+                    left, right = map(point.value, term.args)
+                    cell.set(fma(left, right, cell.get()))
+                else:
+                    cell.set(apply(COMBINERS[how], kind, cell.get(), point.value(term)))
             return cell.get()
         return super()._compute(x)

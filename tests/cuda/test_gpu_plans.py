@@ -1,5 +1,6 @@
 """What is placed where, and what happens without a GPU. None of this needs a device."""
 
+import re
 import subprocess
 import sys
 
@@ -49,6 +50,15 @@ def test_one_ptx_serves_the_oldest_and_the_newest_gpus(architecture):
     x = b.input("x", np.float16, ["n", "m"])
     (task,) = build(b.build(y=b.op.Softmax(b.op.Sin(x)))).tasks
     assert "0 bytes spill stores" in run_assembler(task.work.program.ptx, architecture)
+
+
+def test_a_product_is_rounded_once_for_all_its_users():
+    """The assembler may fuse only instructions that name no rounding."""
+    b = hybrid.GraphBuilder()
+    p = b.input("x", np.float32, ["n"]) * 0.1
+    (task,) = build(b.build(y=p - b.op.Floor(p))).tasks
+    found = re.findall(rb"(?:add|sub|mul|fma)\S*f32", task.work.program.ptx)
+    assert found == [b"mul.rn.f32", b"sub.rn.f32"]
 
 
 @pytest.fixture
