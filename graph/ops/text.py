@@ -116,6 +116,7 @@ def tokenizer(
     tokenexp: str = "",
 ) -> Var:
     """The first step of scikit-learn's text vectorisers, as skl2onnx exports them."""
+    tokenexp = "(?s)." if tokenexp == "." else tokenexp  # which asks for every character, line breaks too
     for pattern in (*separators, tokenexp):
         _compile(pattern)
     rules = {"separators": tuple(separators), "token": tokenexp, "shortest": mincharnum}

@@ -118,6 +118,11 @@ def test_tokenizer(rule, mark):
     check_microsoft("Tokenizer", texts, mark=mark, mincharnum=2, pad_value="#", **rule)
 
 
+@pytest.mark.parametrize("rule", [{"tokenexp": "."}, {"separators": [""]}])
+def test_a_tokenizer_of_characters_keeps_line_breaks(rule):
+    check_microsoft("Tokenizer", strings(["a\né", "b"]), mark=0, mincharnum=1, pad_value="#", **rule)
+
+
 @pytest.mark.parametrize("pattern", [r"\w+", r"(?i)É.*", r"\d+|é\w"])
 def test_patterns_mean_what_they_do_in_re2(pattern):
     check("RegexFullMatch", strings(["ab", "éé", "éa", "12", "\u0661"]), pattern=pattern)
