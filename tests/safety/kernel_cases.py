@@ -94,6 +94,26 @@ def attention(b, queries, keys, values, mask):
     return b.op.Softmax(queries @ keys.transpose(0, 1, 3, 2) * 0.125 + mask) @ values
 
 
+def trees(b, x):
+    """More trees than descend together, some of which read the last feature."""
+    count, nodes = 11, np.arange(55)
+    return b.apply(
+        "ai.onnx.ml::TreeEnsembleRegressor",
+        x,
+        nodes_treeids=(nodes // 5).tolist(),
+        nodes_nodeids=(nodes % 5).tolist(),
+        nodes_modes=["BRANCH_LEQ", "LEAF", "BRANCH_GT", "LEAF", "LEAF"] * count,
+        nodes_featureids=(nodes % 7).tolist(),
+        nodes_values=(nodes % 3 - 0.5).tolist(),
+        nodes_truenodeids=[1, 0, 3, 0, 0] * count,
+        nodes_falsenodeids=[2, 0, 4, 0, 0] * count,
+        target_treeids=np.repeat(range(count), 3).tolist(),
+        target_nodeids=[1, 3, 4] * count,
+        target_ids=[0] * 3 * count,
+        target_weights=np.arange(3.0 * count).tolist(),
+    )
+
+
 def growing(b, x):
     def step(i, state):
         return True, b.op.Concat(state, x[:1] + 1, axis=0), state.sum(0)
@@ -117,6 +137,7 @@ CASES = {
     "winograd line": (winograd_line, "float32 a 17 m"),
     "pools": (pools, "float32 a k h w", "uint8 a k h w"),
     "attention": (attention, "float32 a 3 m 21", "float32 a 3 n 21", "float32 a 3 n 19", "float32 a 1 1 n"),
+    "trees": (trees, "float32 m 7"),
     "growing": (growing, "float32 m n"),
     "draws": (lambda b, x: b.op.Floor(b.op.RandomUniformLike(x)) + x, "float32 m n"),
     **{name: convolution(name) for name in CONVOLUTIONS},
