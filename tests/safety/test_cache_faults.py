@@ -146,7 +146,7 @@ def give_away(path, monkeypatch):
     if os.geteuid() == 0:
         os.chown(path, NOBODY, NOBODY)
     else:  # only root can give a file away
-        monkeypatch.setattr(os, "geteuid", lambda: NOBODY)
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
 
 
 def through_link(path, monkeypatch):
