@@ -65,7 +65,8 @@ def _linker(generation: int) -> Any:
     )
     llvm.initialize_native_target()  # and no other, which would cost a cached load 10 MB
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps a library in one piece. The default maps each section apart, and aborts if two lie 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:
