@@ -56,6 +56,7 @@ class Tracer(Emitter):
     draw: Callable[[], int] | None = None
     rewrite: bool = True
     without: Collection[str] = ()  # the rewrites that are turned off
+    picks_branches: bool = True  # whether a known condition leaves only its branch
     prefix: str = "?"  # of the symbols that it makes
     usage: Usage = Factory(Usage)
     scope: Scope = Factory(Scope)

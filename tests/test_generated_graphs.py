@@ -120,3 +120,8 @@ def test_compiled_graphs_agree_with_the_host():
 
     check()
     assert sum(compared) > len(compared) / 2, "most graphs should have a run that the host accepts"
+
+
+def test_a_loop_without_trips_whose_first_branch_would_fail(monkeypatch):
+    monkeypatch.setitem(globals(), "note", print)
+    assert check_graph(4037750150, [40822, 19449, 15259, 61094, 43395, 26445, 6908, 13733], None)

@@ -12,6 +12,7 @@ Executors run both forms themselves, so neither has a kernel.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -43,7 +44,7 @@ def _failure(b: Tracer, error: ShapeError) -> Check:
 
 
 def trace_case(b: Tracer, index: Var, branches: Sequence[Branch]) -> list[Var]:
-    if index.known is not None:
+    if index.known is not None and b.picks_branches:
         chosen = int(index.known)
         return list(branches[chosen if 0 <= chosen < len(branches) else -1]())
     scopes, failures = [], {}
@@ -161,18 +162,30 @@ def _run_loop(
             *carried,
             *(b.constant(np.stack([var.known for var in column])) for column in zip(*rows, strict=True)),
         ]
-    # With no trips, only tracing the body tells the shapes of what it would have scanned.
-    draw, b.draw = b.draw, None
     try:
-        with b.nested():
-            types = [var.type for var in trace_loop(b, limit, go, carried, body)[len(carried) :]]
+        types = _unrun_types(b, limit, go, carried, body)
     except ShapeError:
         if declared is None:
             raise
         types = [TensorType(t.dtype, (0, *t.shape)) if isinstance(t, TensorType) else t for t in declared]
-    finally:
-        b.draw = draw
     return [*carried, *(b.constant(empty_stack(type_)) for type_ in types)]
+
+
+def _unrun_types(b: Tracer, limit: Var, go: Var, carried: Sequence[Var], body: Body) -> list[Type]:
+    """With no trips, only tracing the body tells the shapes of what it would have scanned."""
+
+    def trace() -> list[Type]:
+        with b.nested():
+            return [var.type for var in trace_loop(b, limit, go, carried, body)[len(carried) :]]
+
+    draw, picks, b.draw = b.draw, b.picks_branches, None
+    try:
+        with suppress(ShapeError):
+            return trace()
+        b.picks_branches = False  # where one branch would fail, another may still tell
+        return trace()
+    finally:
+        b.draw, b.picks_branches = draw, picks
 
 
 def empty_stack(type_: Type) -> np.ndarray:

@@ -26,15 +26,4 @@ def test_random_graphs(batch, monkeypatch):
     monkeypatch.setattr("tests.test_generated_graphs.note", print)
     rng = np.random.default_rng(batch)
     graphs = [(int(rng.integers(2**32)), rng.integers(0, 2**16, 8).tolist()) for _ in range(8)]
-    assert any([agrees_unless_the_cpu_differs_too(*graph) for graph in graphs])  # noqa: C419  # all must run
-
-
-def agrees_unless_the_cpu_differs_too(first, steps):
-    try:
-        return check_graph(first, steps, None, device="cuda")
-    except AssertionError:
-        try:
-            check_graph(first, steps, None)
-        except AssertionError as error:
-            pytest.xfail(f"graph {first} {steps} differs from the interpreter on the CPU too: {error}")
-        raise
+    assert any([check_graph(*graph, None, device="cuda") for graph in graphs])  # noqa: C419  # all must run

@@ -90,12 +90,7 @@ def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str,
 
 def _unmap_compiler() -> None:
     """Starting LLVM maps 24 MB of its code, which a process that compiles nothing would count as its own for good."""
-    madvise = ctypes.CDLL(None).madvise
-    for start, end in re.findall(
-        rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes()
-    ):
-        madvise(
-            ctypes.c_void_p(int(start, 16)),
-            ctypes.c_size_t(int(end, 16) - int(start, 16)),
-            mmap.MADV_DONTNEED,
-        )
+    maps = Path("/proc/self/maps").read_bytes()
+    for found in re.finditer(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", maps):
+        start, end = (int(number, 16) for number in found.groups())
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
