@@ -52,6 +52,10 @@ def spoilt_shapes(values, huge_axes):
                     yield label, values | {k: np.empty(s, values[k].dtype) for k, s in shapes.items()}
 
 
+def both_ways(network):
+    return network.run_sync, lambda feeds: asyncio.run(network.run(feeds))
+
+
 def outcome(network, feeds, loop=None):
     """The outputs, or None for a proper refusal."""
     placed = {name: guarded(value) if is_plain(value) else value for name, value in feeds.items()}

@@ -4,7 +4,6 @@ Each test runs natively and on the host, blocking and awaited. `tests/checks/che
 for every operator.
 """
 
-import asyncio
 import mmap
 
 import numpy as np
@@ -13,7 +12,7 @@ import pytest
 import hybrid
 from tests.native.harness import FIRST, LAST, graph_of, guarded, whole
 from tests.runtime.support import ORACLE
-from tests.safety.hostile import check_graph
+from tests.safety.hostile import both_ways, check_graph
 from tests.safety.isolation import MB, cap_memory, isolated
 from tests.safety.operator_cases import NODE
 
@@ -74,14 +73,15 @@ SIZES = {
 }
 
 
-def both_ways(graph, executor):
-    network = hybrid.load(graph, executor=executor)
-    return network.run_sync, lambda feeds: asyncio.run(network.run(feeds))
+def all_ways(graph):
+    return [
+        run for executor in ("native", "host") for run in both_ways(hybrid.load(graph, executor=executor))
+    ]
 
 
 def assert_refused(graph, good, bad_requests, problem):
     right = hybrid.load(graph, **ORACLE).run_sync(good)
-    for run in (*both_ways(graph, "native"), *both_ways(graph, "host")):
+    for run in all_ways(graph):
         for changes in bad_requests:
             with pytest.raises(hybrid.NodeError, match=f"'{NODE}'.*({problem})"):
                 run({name: guarded(x) for name, x in (good | changes).items()})
@@ -131,7 +131,7 @@ def test_sizes_whose_product_wraps_around_to_the_right_number():
 
     graph, rows = graph_of(write, "float32 n", "float32 a 0", "float32 b 0", "int64 1"), 4 * 49477 * 384773
     assert (2**64 + 4) % rows == 0
-    for run in (*both_ways(graph, "native"), *both_ways(graph, "host")):
+    for run in all_ways(graph):
         with pytest.raises(hybrid.NodeError, match=f"'{NODE}'.*cannot reshape"):
             run(request(rows, (2**64 + 4) // rows, 1000))
         assert run(request(2, 2, 1))["y0"] == whole("float32", 4)[2]
@@ -143,7 +143,7 @@ def test_a_tensor_that_is_never_stored_cannot_overflow_its_count():
         return b.op.ReduceSum(b.op.Add(rows, columns, name=NODE), name=NODE)
 
     graph = graph_of(write, "int64 2")
-    for run in both_ways(graph, "native"):
+    for run in both_ways(hybrid.load(graph)):
         with pytest.raises(hybrid.NodeError, match=f"'{NODE}'.*too (large|many)"):
             run({"x0": ints(2**32, 1)})
         assert run({"x0": ints(3, 1)})["y0"] == 18

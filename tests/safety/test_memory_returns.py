@@ -13,6 +13,7 @@ import pytest
 import hybrid
 from executors.native import sweeper
 from tests.runtime.support import PATIENCE, begin, floats, heavy
+from tests.safety.fences import FencedAllocator
 from tests.safety.isolation import MB, isolated, status
 
 LOADS = int(os.environ.get("HYBRID_TEST_LOADS", "1000"))
@@ -66,32 +67,17 @@ def test_memory_comes_back_after_one_huge_request(is_busy):
     isolated(after_a_huge_request, is_busy)
 
 
-class Counting:
-    def __init__(self):
-        self.blocks, self.calls = {}, 0
-
-    def allocate(self, device, size, alignment):
-        self.calls += 1
-        block = np.empty(size + alignment, np.uint8)
-        address = block.ctypes.data + -block.ctypes.data % alignment
-        self.blocks[address] = block
-        return address
-
-    def free(self, device, address):
-        del self.blocks[address]
-
-
 def test_sweeps_leave_steady_runs_their_memory():
-    scratch, allocator = hybrid.Scratch(), Counting()
+    scratch, allocator = hybrid.Scratch(), FencedAllocator()
     network = hybrid.load(layers(), scratch=scratch, allocator=allocator)
     for size in (3000, 1000, 1):
         network.run_sync({"x": floats(size, 64)})
-    calls, sweep = allocator.calls, scratch._store.sweep
+    blocks, sweep = dict(allocator.blocks), scratch._store.sweep
     for rows in (3000, 1000, 2000):
         sweep()
         for size in (rows, 1):
             network.run_sync({"x": floats(size, 64)})
-    assert allocator.calls == calls and allocator.blocks
+    assert blocks and allocator.blocks.keys() == blocks.keys()
     sweep()
     sweep()
     assert not allocator.blocks and scratch.nbytes == 0

@@ -13,6 +13,7 @@ from executors.budget import cgroup_limits, default_limit
 from executors.native.runtime.layout import Spares
 from hybrid.cli import main
 from tests.runtime.support import assert_close, begin, floats, on_host, parse, uncached
+from tests.safety.hostile import both_ways
 from tests.safety.isolation import MB, cap_memory, isolated, status
 
 LIMIT = 32 * MB
@@ -87,10 +88,6 @@ GROWING = {
 def graph_of(write):
     b = hybrid.GraphBuilder()
     return b.build(y=write(b, b.input("n", np.int64, [])))
-
-
-def both_ways(network):
-    return network.run_sync, lambda feeds: asyncio.run(network.run(feeds))
 
 
 def refuse_each(executor):
