@@ -194,6 +194,12 @@ def can_merge(offsets: Iterable[Dim], outer: Symbol, inner: Symbol, extent: Dim)
     return True
 
 
+def literal(dim: Dim) -> int:
+    """A size that the code is written for, and which therefore cannot vary."""
+    assert isinstance(dim, int), dim
+    return dim
+
+
 def typical(dim: Dim, chosen: Mapping[Symbol, int] | None = None) -> int:
     """The value at sizes that are neither tiny nor huge. It guides choices that affect speed alone."""
     usual = dict.fromkeys(dims.symbols_in(dim), 224)

@@ -9,6 +9,7 @@ from attrs import evolve
 
 from executors.native.kernels.balance import balanced
 from executors.native.target import host
+from graph.errors import SizeMismatchError
 from graph.lower import interpret
 from tests.native.harness import Native, graph_of, whole
 
@@ -55,6 +56,41 @@ def test_narrow_weights_stay_narrow(narrow):
         x = noise(rows, len(w))
         x[0, 1:] = 0
         assert error(native, x, w) < 8
+
+
+@needs_avx512
+@pytest.mark.parametrize("depth", [160, 300])
+def test_the_weights_give_the_depth_where_the_input_leaves_it_open(depth):
+    w, x = noise(depth, 96), noise(50, depth)
+    native = compiled(lambda b, x: x @ w, "float32 rows depth")
+    assert error(native, x, w) < 8
+    with pytest.raises(SizeMismatchError, match="cannot contract"):
+        native.run(x[:, 1:])
+    (swapped,) = compiled(lambda b, x: b.op.MatMul(w.T, x), "float32 depth columns").run(x.T)
+    np.testing.assert_array_equal(swapped.T, native.run(x)[0])
+
+
+def products_sharing(b, x):
+    w = b.constant(noise(96, 96).astype(x.dtype))
+    return x @ w, x[:2] @ w, b.op.Gemm(x, w, transB=1), w @ x.transpose((1, 0))
+
+
+def convolutions_sharing(b, x):
+    """The first has a Winograd shortcut, and the others have taps of two depths."""
+    w = b.constant(noise(64, 48, 3, 3).astype(x.dtype))
+    return b.op.Conv(x, w), b.op.Conv(x, w, strides=[2, 2]), b.op.Conv(x, w, strides=[2, 2], dilations=[2, 2])
+
+
+@needs_avx512
+@pytest.mark.parametrize(
+    ("function", "axes", "shape"),
+    [(products_sharing, "50 96", (50, 96)), (convolutions_sharing, "1 48 h w", (1, 48, 20, 21))],
+)
+def test_one_weight_serves_nodes_that_pack_it_differently(function, axes, shape):
+    x = noise(*shape)
+    expected = interpret(graph_of(function, f"float64 {axes}"), [x.astype(np.float64)])
+    for result, exact in zip(compiled(function, f"float32 {axes}").run(x), expected, strict=True):
+        assert abs(result - exact).max() <= 2**-16 * abs(exact).max()
 
 
 def spikes(x, w):

@@ -27,6 +27,7 @@ from executors.native.scalars import (
     Scalar,
     axis_symbol,
     coefficient,
+    literal,
     load,
     loads,
     typical,
@@ -110,7 +111,7 @@ class Contraction(Blocked):
 
     @property
     def _tap_count(self) -> int:
-        return typical(volume(self.taps))
+        return literal(volume(self.taps))
 
     @property
     def _block_rows(self) -> int:
@@ -153,7 +154,7 @@ class Contraction(Blocked):
         together = -(-BLOCK_COLUMNS // tile.columns)
         table = f.reserve(self._block_rows * self._tap_count * 8)
         sums = f.reserve(self._block_rows * together * tile.columns * tile.dtype.itemsize)
-        zeros = f.module.constant(bytes(typical(self.depth) * tile.dtype.itemsize)) if self.limits else None
+        zeros = f.module.constant(bytes(literal(self.depth) * tile.dtype.itemsize)) if self.limits else None
         height, panels, columns = map(code.dim, (volume(self.rows), self.panels, self.columns))
         block, group, panel = Symbol("@block"), Symbol("@group"), Symbol("@panel")
         axes = (*self.batch, (block, self.row_blocks), (group, self.groups), (panel, self.panels))
@@ -238,7 +239,7 @@ class Contraction(Blocked):
             traverse(code, self.rows, row, row + rows) as (position, flat),
             nested(code, () if unrolled else self.taps, {**at, **position}) as outer,
         ):
-            for tap in product(*(range(typical(size)) for _, size in unrolled)):
+            for tap in product(*(range(literal(size)) for _, size in unrolled)):
                 fixed: dict[Symbol, Dim] = {symbol: k for (symbol, _), k in zip(unrolled, tap, strict=True)}
                 address = code.pointer(self.left.buffer).at(shift, kind)
                 address = address.at(code.dim(dims.substitute(self.left.offset, fixed), outer), kind)

@@ -23,7 +23,7 @@ from executors.native.kernels.row_copies import CROSS_TERM, FACTOR, IS_PAIRED, P
 from executors.native.kernels.step import Code
 from executors.native.kernels.tile import Tile
 from executors.native.llvm.values import F32, I32, I64, PTR, Operand, Reg
-from executors.native.scalars import THREADS, Buffer, Scalar, load, typical
+from executors.native.scalars import THREADS, Buffer, Scalar, literal, load
 from executors.native.statements import volume
 from graph.dims import Dim, bounds, minimum
 from graph.types import FLOAT32, Array
@@ -77,13 +77,13 @@ class PairedContraction(Contraction):
 
     @property
     def _length(self) -> int:
-        return typical(self.depth) * self._tap_count
+        return literal(self.depth) * self._tap_count
 
     @property
     def _copier(self) -> RowCopier:
         """A single tile waits for its weights however it multiplies. Widening in registers needs the adders too."""
         few = self.tile.rows if self.tile == self.tile.widened else self.tile.direct_rows
-        return RowCopier(typical(self.depth), self._tap_count, few + 1)
+        return RowCopier(literal(self.depth), self._tap_count, few + 1)
 
     @property
     def _steps(self) -> int:
@@ -141,7 +141,7 @@ class PairedContraction(Contraction):
         def restored(point: Point, column: Reg) -> Reg:
             scale, other = (
                 f.load(factors.at(column + shift, F32), F32, point.lanes, point.mask)
-                for shift in (0, typical(self.columns))
+                for shift in (0, literal(self.columns))
             )
             return (read(point, column) - (other * is_paired + cross)) * (factor * scale)
 

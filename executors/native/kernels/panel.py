@@ -10,7 +10,7 @@ from executors.native.kernels.balance import STEPS
 from executors.native.kernels.tile import LINE, Tile
 from executors.native.llvm.function import Cell, Function, Module
 from executors.native.llvm.values import BIT, F32, I32, I64, PTR, U32, Operand, Reg
-from executors.native.scalars import typical
+from executors.native.scalars import literal
 
 UNROLL = 4
 STREAM_AHEAD = 1536  # bytes, where each weight is used once
@@ -59,7 +59,7 @@ def _each_step(tile: Tile, panel: Reg, steps: Reg, ahead: Cell, pace: Operand, v
     if tile.block:
         each, line = 32 // tile.bits, tile.columns * 4
         with f.range(0, steps // tile.block) as block:
-            header, lines = panel.at(block * typical(tile.bytes_for(tile.block))), -(-line // LINE)
+            header, lines = panel.at(block * literal(tile.bytes_for(tile.block))), -(-line // LINE)
             fetch(2 * lines)
             with f.range(0, tile.block // each) as word:
                 scales, offsets, codes = (

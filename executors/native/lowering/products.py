@@ -17,13 +17,13 @@ from executors.native.scalars import (
     axis_symbols,
     cast,
     external,
+    literal,
     number,
     parts,
     positions,
     substitution,
-    typical,
 )
-from executors.native.statements import Axes, merge_axes
+from executors.native.statements import Axes, merge_axes, volume
 from graph import dims
 from graph.dims import Call, Shape, Symbol
 from graph.ir import Constant, Node, Value
@@ -40,7 +40,7 @@ def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Arra
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
     tile, (_, depth, columns) = kernel.tile.storing(matrices), matrices.shape
     pairs = pays(kernel, depth, columns)
-    tap = typical(kernel.depth)
+    tap = depth // literal(volume(kernel.taps))  # `kernel.depth` may be a symbol, which a check ties to this
     key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:
         weights = balanced(matrices[0].astype(FLOAT32, copy=False), tap) if pairs else None
@@ -52,7 +52,7 @@ def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Arra
     kernel.packed, kernel.tile = lw.packed[key], tile
     if (factors := lw.packed.get((key, "factors"))) is None:
         return kernel
-    kernel.tile = paired_tile(tile, columns)
+    kernel.tile, kernel.depth = paired_tile(tile, columns), tap
     settings = {each.name: getattr(kernel, each.name) for each in fields(Contraction) if each.init}
     return PairedContraction(**settings, factors=factors)
 
