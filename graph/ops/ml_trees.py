@@ -51,7 +51,9 @@ class Forest:
 
 def _by_outcome(forest: Forest) -> tuple[Array, Array, Array]:
     """The features, thresholds and children that `descend` takes. A set of members becomes a search tree."""
-    taken = np.column_stack([_TRUE_IF[forest.modes], forest.nan_is_true | (forest.modes == _NEQ)])
+    unequal = forest.modes == _NEQ
+    ordered = np.where(np.isnan(forest.thresholds)[:, None], unequal[:, None], _TRUE_IF[forest.modes])
+    taken = np.column_stack([ordered, forest.nan_is_true | unequal])
     children = np.take_along_axis(forest.children, taken.astype(np.intp), 1).tolist()
     features, thresholds = (forest.features * (forest.modes != _LEAF)).tolist(), forest.thresholds.tolist()
 
@@ -121,6 +123,8 @@ def tree_ensemble(
 ) -> Var:
     """Branches and leaves are listed apart, and here the leaves are numbered after the branches."""
     modes, weights = settings["nodes_modes"], settings["leaf_weights"]
+    for mode in np.unique(modes).tolist():
+        check_choice("a node's mode", mode, range(len(_MODES)))
     leaves = len(modes) + np.arange(len(weights))
 
     def extended(values: Any, fill: float = 0) -> Array:

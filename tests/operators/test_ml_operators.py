@@ -148,6 +148,23 @@ def test_tree_classifier(labels, targets, positive, settings):
     check("TreeEnsembleClassifier", ROWS, classlabels_strings=list(labels), outputs=2, **settings, **trees)
 
 
+def test_a_threshold_of_nan_is_neither_less_nor_greater():
+    trees = forest("target", [0], MODES[2:4] + MODES)
+    trees["nodes_values"] = [np.nan] * len(trees["nodes_modes"])
+    check("TreeEnsembleRegressor", ROWS, n_targets=1, **trees)
+
+
+def test_a_cycle_cannot_hide_behind_an_unknown_mode():
+    trees = {f"nodes_{side}nodeids": [1, 0] for side in ("true", "false")}
+    trees |= {f"nodes_{name}": [0, 0] for name in ("trueleafs", "falseleafs", "featureids")}
+    trees |= {"nodes_modes": np.uint8([0, 7]), "nodes_splits": np.float32([0, 0]), "tree_roots": [0]}
+    b = hybrid.GraphBuilder()
+    ensemble, x = getattr(b.op, "ai.onnx.ml::TreeEnsemble"), b.input("x", np.float32, ["rows", 1])
+    with pytest.raises(hybrid.ModelError, match="mode"):
+        y = ensemble(x, n_targets=1, leaf_targetids=[0], leaf_weights=np.float32([1]), **trees)
+        hybrid.load(b.build(y=y))
+
+
 def test_a_tree_with_a_cycle_is_refused():
     trees = forest("target", [0], MODES)
     trees["nodes_truenodeids"] = [0] * len(trees["nodes_modes"])
