@@ -81,7 +81,8 @@ def submit(work: Callable[[], Awaitable[T]], ended: Callable[[], object] = lambd
     def start() -> None:
         task = loop.create_task(awaited())
         task.add_done_callback(deliver)
-        future.add_done_callback(lambda _: future.cancelled() and loop.call_soon_threadsafe(task.cancel))
+        # Naming `future` here would make a cycle, which would keep the result until the collector runs.
+        future.add_done_callback(lambda done: done.cancelled() and loop.call_soon_threadsafe(task.cancel))
 
     loop.call_soon_threadsafe(start)
     return future
