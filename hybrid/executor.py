@@ -1,7 +1,7 @@
 """Runs a `HybridModel`: checks each request, picks a plan whose guards hold, and schedules it.
 
 Most models are one native region, which checks its own arguments. A request goes straight to it, and
-meets the checks in Python only if the region declines.
+meets the checks in Python only if the region declines. Even then it needs no scheduler.
 """
 
 from __future__ import annotations
@@ -98,11 +98,12 @@ class HybridModelExecutor:
         self._needs_loop = any(is_async(call.function) for _, call in self._options.ops)
         specs = [*(model.inputs[name] for name in model.arguments), *(s.input for s in model.variables)]
         self._named_types = symbolic_types(specs, trust_names=True)
-        self._direct = self._find_direct()
+        self._whole = self._find_direct()
+        self._direct = self._whole if self._passage is None else None
 
     def _find_direct(self) -> _Direct | None:
         model, plan = self.model, self.model.plan
-        if model.variables or self._passage is not None or not plan.is_one_region:
+        if model.variables or not plan.is_one_region:
             return None
         task: Any = self._schedulers[model.variant].tasks[0]
         if not task.is_bare:
@@ -204,6 +205,10 @@ class HybridModelExecutor:
     ) -> dict[str, Any]:
         run.key, targets = key or 0, None if out is None else Targets.of(self.model.outputs, out)
         if self._passage is None:
+            if targets is not None and self._direct is not None and _holds_only_arrays(feeds):
+                results, tries = await self._run_region(self._direct, feeds, run, tries, targets)
+                if results is not None:
+                    return dict(zip(targets.names, results, strict=True))
             return await self._run_with_state(feeds, run, tries, targets)
         async with self._passage.turn(run):
             return await self._run_with_state(feeds, run, tries, targets)
@@ -233,6 +238,38 @@ class HybridModelExecutor:
     ) -> list[Any]:
         if self._passage is not None:
             self._passage.start(request)
+        results = None
+        if self._whole is not None:
+            results, tries = await self._run_region(self._whole, request, run, tries, targets)
+        if results is None:
+            results = await self._run_plans(request, state, run, tries, targets)
+        if self._passage is not None:
+            self._passage.finish(dict(zip(self.model.outputs, results, strict=False)))
+        return results
+
+    async def _run_region(
+        self, direct: _Direct, feeds: Mapping[str, Any], run: Run, tries: slice, targets: Targets | None
+    ) -> tuple[list[Any] | None, slice]:
+        """The results, unless the region declines these arrays, and the plans that are left to try."""
+        if tries.start or len(feeds) != direct.arity:
+            return None, tries
+        try:
+            given = direct.pick(feeds)
+            arrays = (*given, _region_key(run.key)) if self._draws else given
+            if targets is not None:
+                arrays = (*arrays, targets.apart_from(given))
+            outputs = direct.region.run_sync(arrays) if run.blocking else await direct.region.run(arrays)
+        except GuardFailure:
+            return None, slice(1, tries.stop)
+        except (LookupError, SizeMismatchError):
+            return None, tries
+        if outputs is None:
+            return None, tries
+        return list(outputs) if targets is None else await targets.fill(list(outputs), run), tries
+
+    async def _run_plans(
+        self, request: dict[str, Any], state: Sequence[Any], run: Run, tries: slice, targets: Targets | None
+    ) -> list[Any]:
         arguments = [*request.values(), *state]
         for variant in islice(self._variants(request, state), tries.start, tries.stop):
             try:
@@ -254,8 +291,6 @@ class HybridModelExecutor:
                 results = await targets.fill(results, run)
             if self._gpu is not None:
                 results = await self._gpu.leave(results, run)
-            if self._passage is not None:
-                self._passage.finish(dict(zip(self.model.outputs, results, strict=False)))
             return results
         raise NodeError("a guard failed in the last plan")
 
@@ -328,6 +363,10 @@ def _free(linker: PlanLinker, team: Team | None) -> None:
         scheduler.close()
     if linker.resources is not None:
         linker.resources.release()
+
+
+def _holds_only_arrays(feeds: Any) -> bool:
+    return type(feeds) is dict and {np.ndarray}.issuperset(map(type, feeds.values()))
 
 
 def _region_key(key: int) -> Any:

@@ -43,12 +43,23 @@ class Targets:
             arrays[names.index(name)] = array
         return cls(names, arrays)
 
+    def apart_from(self, read: Sequence[Array]) -> tuple[Array | None, ...]:
+        """For each output, its target if that overlaps none of these arrays."""
+        free: list[Array | None] = [None] * len(self.names)
+        for position, array in self.arrays.items():
+            for other in read:
+                if np.may_share_memory(array, other):
+                    break
+            else:
+                free[position] = array
+        return tuple(free)
+
     def for_tasks(self, scheduler: Scheduler, arguments: Sequence[Any]) -> dict[Task, tuple[Any, ...]]:
         """What each task may write in place, as `Run.targets` holds it."""
-        read = [a for value in arguments for a in (value if isinstance(value, list) else (value,))]
+        read = (a for value in arguments for a in (value if isinstance(value, list) else (value,)))
         free: dict[int, Array] = {}
-        for position, array in self.arrays.items():
-            if not any(np.may_share_memory(array, other) for other in read if other is not None):
+        for position, array in enumerate(self.apart_from([a for a in read if a is not None])):
+            if array is not None:
                 free.setdefault(scheduler.plan.results[position], array)
         return {
             task: tuple(map(free.get, definition.outputs))
@@ -59,6 +70,8 @@ class Targets:
     async def fill(self, results: list[Any], run: Run) -> list[Any]:
         """The results, with each target in the place of its own."""
         left = [(array, results[k], k) for k, array in self.arrays.items() if results[k] is not array]
+        if not left:
+            return results
         for array, result, position in left:
             if not isinstance(result, np.ndarray) or (array.dtype, array.shape) != (
                 result.dtype,

@@ -1,11 +1,16 @@
 """What goes into a network and comes out: descriptions, borrowed memory, chosen outputs and placement."""
 
+import asyncio
+import gc
+import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 import hybrid
+from hybrid.scheduler import Scheduler
 from tests.network.classifier import DATA, FEEDS, PICTURE, Exported, assert_scores, classifier
 from tests.runtime.support import assert_close, begin, floats, heavy, heavy_in_numpy, on_host, parse, uncached
 
@@ -153,6 +158,69 @@ def test_a_buffer_that_does_not_fit_is_refused_and_left_alone(out, problem):
         network.run_sync(FEEDS, out=out)
     assert not any(np.any(out[name]) for name in out)
     assert_scores(network.run_sync(FEEDS)["scores"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_finish": len}, {"stream_id": 3}], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+async def test_one_region_needs_no_scheduler(settings, dtype, monkeypatch):
+    network, x, buffers = hybrid.load(pairs(), **settings), floats(9), np.zeros((2, 9), np.float32)
+    feeds = {"x": x.astype(dtype)}
+    monkeypatch.delattr(Scheduler, "run")
+    network.run_sync(feeds, out={"y": buffers[0]})
+    await network.run(feeds, out={"y": buffers[1]})
+    assert_close([*buffers, network.run_sync(feeds)["y"]], [x + x[::-1] * 2] * 3)
+
+
+def test_a_buffer_is_filled_by_the_general_plan_when_a_guard_fails():
+    b, x = begin("n")
+    z = b.input("z", np.float32, ["m"])
+    network, buffer = hybrid.load(b.build(y=x + z[z > 0])), np.zeros(3, np.float32)
+    network.run_sync({"x": np.float32([1, 2, 3]), "z": np.float32([-1, 10, -1])}, out={"y": buffer})
+    assert buffer.tolist() == [11, 12, 13]
+    assert network.stats().compiles == 2
+
+
+def test_a_buffer_gets_the_draws_that_a_new_output_would():
+    b, x = begin("n")
+    graph, feeds = b.build(y=b.op.RandomUniformLike(x)), {"x": floats(9)}
+    buffer = np.zeros(9, np.float32)
+    hybrid.load(graph, seed=5).run_sync(feeds, out={"y": buffer})
+    np.testing.assert_array_equal(buffer, hybrid.load(graph, seed=5).run_sync(feeds)["y"])
+
+
+async def twice(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("plan", ["native", "host", "async"])
+@pytest.mark.parametrize("way", ["run_sync", "run", "submit", "map", "batcher"])
+async def test_the_arrays_of_a_run_do_not_wait_for_the_garbage_collector(plan, way):
+    b, x = begin("n", 64)
+    y = b.python(twice, x, signature="float32[n, 64] -> float32[n, 64]", rowwise=True)
+    network = hybrid.load(
+        b.build(y=y if plan == "async" else x * 2), executor="host" if plan == "host" else "native"
+    )
+
+    async def answer(feeds):
+        if way == "batcher":
+            return await batcher.run(feeds)
+        if way == "map":
+            return [outputs async for outputs in network.map([feeds])].pop()
+        outputs = getattr(network, way)(feeds)
+        return await outputs if way == "run" else outputs.result() if way == "submit" else outputs
+
+    async with hybrid.Batcher(network, {"x": 0}) as batcher:
+        gc.disable()
+        try:
+            feeds = {"x": floats(5000, 64)}
+            arrays = [weakref.ref(feeds["x"]), weakref.ref((await answer(feeds))["y"])]
+            del feeds
+            deadline = time.monotonic() + 10  # another thread may still be on its way out of the run
+            while any(array() is not None for array in arrays) and time.monotonic() < deadline:
+                await asyncio.sleep(0.001)
+            assert [array() is None for array in arrays] == [True, True]
+        finally:
+            gc.enable()
 
 
 def test_a_variable_does_not_live_in_the_callers_buffer():
