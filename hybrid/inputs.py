@@ -279,6 +279,8 @@ def _cast(array: Array, dtype: DType, weak: bool) -> Array | None:
         return None
     if is_float(source) and not (is_float(dtype) or dtype.kind == "c"):
         return None
+    if source.kind in "biu" and dtype.kind in "iu" and np.can_cast(source, dtype):
+        return array.astype(dtype)  # every value fits, as int32 ids do in int64
     try:
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
