@@ -5,7 +5,6 @@ Both kinds of generated kernel take their geometry from the launch, so one text 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from itertools import accumulate
 
@@ -20,7 +19,7 @@ from executors.native.kernels.step import Bindings
 from executors.native.llvm.function import Cell
 from executors.native.llvm.values import F32, F64, I64, U64, Reg
 from executors.native.scalars import Buffer, Scalar
-from executors.native.statements import Axes, Kernel, Stage, Store, volume
+from executors.native.statements import Axes, Kernel, Stage, Store, targets, volume
 from graph import dims
 from graph.dims import Dim, Symbol
 from graph.primitives.reduction import identity
@@ -70,10 +69,6 @@ class Threaded(Kernel):
 
     def write(self, code: KernelCode) -> None:
         raise NotImplementedError
-
-
-def targets(stages: Iterable[Stage]) -> list[Buffer]:
-    return [store.target.buffer for stage in stages for store in stage.stores]
 
 
 def _start(code: KernelCode, store: Store) -> Cell:

@@ -4,12 +4,22 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from executors.cuda.kernels import PART, Bundle, Map, Reduction, Threaded, targets
+from executors.cuda.kernels import PART, Bundle, Map, Reduction, Threaded
 from executors.cuda.program import Grid
 from executors.native.kernels.nest import Nest
 from executors.native.lowering.fusion import Uses
 from executors.native.scalars import Buffer, load, loads, positions, substitution, typical
-from executors.native.statements import Block, Grow, Kernel, Require, Stage, dense_offset, merge_axes, volume
+from executors.native.statements import (
+    Block,
+    Grow,
+    Kernel,
+    Require,
+    Stage,
+    dense_offset,
+    merge_axes,
+    targets,
+    volume,
+)
 from graph import dims
 from graph.dims import Dim
 

@@ -85,6 +85,10 @@ class Stage:
         return evolve(stage, axes=sum((axes for axes, _ in joined), ())), [axes for axes, _ in joined]
 
 
+def targets(stages: Iterable[Stage]) -> list[Buffer]:
+    return [store.target.buffer for stage in stages for store in stage.stores]
+
+
 @define(eq=False)
 class Statement:
     origin: Origin = field(factory=Origin, kw_only=True)

@@ -13,7 +13,7 @@ from executors.native.kernels.loops import Point, Sweep, effort, literal_factor,
 from executors.native.kernels.step import Code
 from executors.native.llvm.values import Reg
 from executors.native.scalars import Buffer, Scalar, axis_symbol, coefficient, load, loads, typical
-from executors.native.statements import Kernel, Stage, Store, dense_offset, volume
+from executors.native.statements import Kernel, Stage, Store, dense_offset, targets, volume
 from graph import dims
 from graph.dims import Dim
 
@@ -47,8 +47,8 @@ class Blocked(Kernel):
         return [b for b in super().reads() if b is not self.result and b not in self.private]
 
     def results(self) -> list[Buffer]:
-        targets = [s.target.buffer for s in self._epilogue.stores] if self._epilogue else [self.result]
-        return [buffer for buffer in targets if buffer not in self.private]
+        stored = targets([self._epilogue]) if self._epilogue else [self.result]
+        return [buffer for buffer in stored if buffer not in self.private]
 
     def writes(self) -> list[Buffer]:
         return [*self.results(), *([self.scratch] if self.scratch else [])]

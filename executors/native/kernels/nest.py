@@ -18,7 +18,7 @@ from executors.native.kernels.step import Bindings, Code
 from executors.native.llvm.function import Cell
 from executors.native.llvm.values import F64, Reg
 from executors.native.scalars import THREAD, THREADS, Buffer, Scalar, load, positions, rewriter, substitution
-from executors.native.statements import Axes, Kernel, Stage, Store, dense_offset, merge_axes, volume
+from executors.native.statements import Axes, Kernel, Stage, Store, dense_offset, merge_axes, targets, volume
 from graph import dims
 from graph.dims import Dim, Symbol
 from graph.primitives.reduction import identity
@@ -91,8 +91,7 @@ class Nest(Kernel):
         return [buffer for buffer in super().reads() if buffer not in self.private]
 
     def writes(self) -> list[Buffer]:
-        targets = (store.target.buffer for stage in self.stages for store in stage.stores)
-        return [buffer for buffer in targets if buffer not in self.private]
+        return [buffer for buffer in targets(self.stages) if buffer not in self.private]
 
     def results(self) -> list[Buffer]:
         """What it writes, less the rows that each thread keeps for itself."""
