@@ -1,8 +1,13 @@
+import sys
+
 import pytest
 
-from executors.cuda import device
+from executors.cuda import blas, compiler, device
 from graph.errors import OptionError
+from hybrid import store
 from tests.cuda import simulated
+from tests.cuda.simulated_blas import open_library
+from tests.cuda.simulated_kernels import assemble_with_ir
 
 
 @pytest.fixture(scope="session")
@@ -12,10 +17,27 @@ def simulated_cache(tmp_path_factory):
 
 @pytest.fixture
 def counts(simulated_cache):
-    """Installs the simulated device, and gives what has been asked of it."""
-    with simulated.installed(simulated_cache):
+    """Installs the simulated device, and gives what has been asked of it.
+
+    Builds stay in this process, and in a compile cache of their own, since their PTX carries its IR.
+    """
+    build = store._build
+
+    def forget():
+        device._cupy.cache_clear()
+        blas.library.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYBRID_CACHE_DIR", str(simulated_cache))
+        patch.setitem(sys.modules, "cupy", simulated.cupy)
+        patch.setattr(device, "_gpus", {})
+        patch.setattr(blas, "_open", open_library)
+        patch.setattr(compiler, "assemble", assemble_with_ir)
+        patch.setattr(store, "_build", lambda job, name, is_large, *rest: build(job, name, False, *rest))
+        forget()
         simulated.counts.clear()
         yield simulated.counts
+        forget()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A test double for the parts of CuPy and cuBLAS that Hybrid calls. No result from it is a GPU's.
+"""A test double for the parts of CuPy that Hybrid calls. No result from it is a GPU's.
 
 It is as late and as strict as CUDA may be. A stream does nothing until something waits for it, new memory holds
 NaN, an address must be alive when it is used, and a stream that is being captured refuses to be waited for.
@@ -6,28 +6,22 @@ NaN, an address must be alive when it is used, and a stream that is being captur
 
 import ctypes
 import mmap
-import sys
 import threading
 import weakref
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict, deque
-from contextlib import contextmanager
-from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
-from executors.cuda import blas, compiler, device
 from executors.cuda.program import MAX_THREADS
-from hybrid import store
-from tests.cuda.simulated_kernels import Kernels, assemble_with_ir, run_assembler
+from tests.cuda.simulated_kernels import Kernels, run_assembler
+from tests.native.harness import mprotect
 
 DEVICES, CAPACITY = 2, 4 << 30
 counts = Counter()  # of what has been asked of it
 _lock = threading.RLock()
-_mprotect = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_int)(("mprotect", ctypes.CDLL(None)))
 
 
 class _Thread(threading.local):
@@ -70,7 +64,7 @@ class Memory:
             self.mapping = mmap.mmap(-1, room + mmap.PAGESIZE, mmap.MAP_PRIVATE)
             whole = np.frombuffer(self.mapping, np.uint8)
             whole[:room] = 0xFF
-            assert _mprotect(whole.ctypes.data + room, mmap.PAGESIZE, 0) == 0
+            assert mprotect(whole.ctypes.data + room, mmap.PAGESIZE, 0) == 0
             self.ptr = whole.ctypes.data + (room - size) // 256 * 256
             with _lock:
                 if self.ptr not in self.starts:
@@ -100,13 +94,13 @@ def device_bytes():
     return sum(memory.size for memory in list(Memory.alive.values()) if not memory.is_pinned)
 
 
-def _require_on(number, address, size=1):
+def require_on(number, address, size=1):
     found = Memory.around(address, size)
     assert found is not None and not found.is_pinned, f"{size} bytes at {address:#x} are not the GPU's"
     assert found.device_id == number, "the memory is another GPU's"
 
 
-def _view(address, shape, dtype, strides=None):
+def view_at(address, shape, dtype, strides=None):
     interface = {
         "data": (address or 8, False),
         "shape": shape,
@@ -125,14 +119,14 @@ class Event:
         self.reach()
 
 
-_streams = weakref.WeakValueDictionary()  # by pointer
+live_streams = weakref.WeakValueDictionary()  # by pointer
 
 
 class Stream:
     def __init__(self, non_blocking=False):
         self.ptr, self.device_id, self.non_blocking = id(self), _thread.devices[-1], non_blocking
         self.queue, self.done, self.captured = deque(), 0, None
-        _streams[self.ptr] = self
+        live_streams[self.ptr] = self
 
     def __enter__(self):
         assert self.device_id in (-1, _thread.devices[-1]), "the stream is another device's"
@@ -204,12 +198,12 @@ def memcpyAsync(target, source, size, kind, stream):
         assert all(Memory.around(address, size) for address in checked), "the memory was freed"
         ctypes.memmove(target, held, size)
 
-    _streams[stream].put(copy)
+    live_streams[stream].put(copy)
 
 
 def memsetAsync(target, value, size, stream):
-    _require_on(_thread.devices[-1], target, size)
-    _streams[stream].put(partial(ctypes.memset, target, value, size))
+    require_on(_thread.devices[-1], target, size)
+    live_streams[stream].put(partial(ctypes.memset, target, value, size))
 
 
 class Module:
@@ -226,7 +220,7 @@ class Module:
 
         def run(blocks, block, arguments):
             for address in filter(None, arguments[: kernels.pointers[name]]):
-                _require_on(self.device_id, address - 1 if Memory.around(address) is None else address)
+                require_on(self.device_id, address - 1 if Memory.around(address) is None else address)
             kernels.run(name, blocks, block, arguments)
 
         def launch(grid, block, args, shared_mem=0, stream=None):
@@ -290,7 +284,7 @@ class _Chunk:
 
 def empty(shape, dtype):
     chunk = _Chunk(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-    return ndarray(_view(chunk.memory.ptr, shape, dtype), chunk)
+    return ndarray(view_at(chunk.memory.ptr, shape, dtype), chunk)
 
 
 def copyto(target, source):
@@ -327,80 +321,6 @@ for _name in ("astype", "__add__", "__rmul__", "__rsub__"):
     setattr(ndarray, _name, lambda *arguments, name=_name: _computed(getattr(np.ndarray, name))(*arguments))
 
 
-def _open_blas():
-    """The signatures follow NVIDIA's header, and the checks its documentation."""
-    streams = {}
-
-    def create(place):
-        handle = c_void_p.from_address(place).value = len(streams) + 1
-        streams[handle] = None
-        return 0
-
-    def set_stream(handle, stream):
-        streams[handle] = _streams[stream]
-        return 0
-
-    def gemm(handle, flip_a, flip_b, m, n, k, alpha, *rest):
-        a, b, beta, c, (batch, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-        dtype, stream = np.dtype({2: "e", 0: "f", 1: "d"}[a[1]]), streams[handle]
-        factor = ctypes.c_double if compute == 70 else ctypes.c_float
-        operands = (a, m, k, flip_a), (b, k, n, flip_b), (c, m, n, 0)
-        if (
-            any(
-                leading < max(1, columns if flip else rows)
-                for (_, _, leading, _), rows, columns, flip in operands
-            )
-            or compute not in {"e": (68,), "f": (68, 77), "d": (70,)}[dtype.char]
-            or (factor.from_address(alpha).value, factor.from_address(beta).value) != (1, 0)
-            or min(m, n, k, batch) < 1
-        ):
-            return 7
-
-        def matrices(operand, rows, columns, flip):
-            address, _, leading, stride = operand
-            steps = np.array([stride, *((leading, 1) if flip else (1, leading))]) * dtype.itemsize
-            shape = np.array([batch, rows, columns])
-            _require_on(stream.device_id, address, int(steps @ (shape - 1)) + dtype.itemsize)
-            return _view(address, tuple(shape.tolist()), dtype, tuple(steps.tolist()))
-
-        def multiply():
-            left, right, result = (matrices(*operand) for operand in operands)
-            wide = np.promote_types(dtype, np.float32)
-            with np.errstate(all="ignore"):
-                result[...] = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
-
-        counts.update({"products": 1, "TF32 products": compute == 77})
-        stream.put(multiply)
-        return 0
-
-    def guarded(function):
-        def call(*arguments):
-            try:
-                return function(*arguments)
-            except Exception:  # which ctypes would print, and pass off as success
-                return 14
-
-        return call
-
-    def exported(function, *parameters):
-        return ctypes.CFUNCTYPE(c_int, *parameters)(guarded(function))
-
-    matrix = c_void_p, c_int, c_int, c_longlong
-    return SimpleNamespace(
-        cublasCreate_v2=exported(create, c_void_p),
-        cublasDestroy_v2=exported(lambda handle: 0, c_void_p),
-        cublasSetStream_v2=exported(set_stream, c_void_p, c_void_p),
-        cublasSetWorkspace_v2=exported(
-            lambda handle, at, size: 7 * bool(at % 256), c_void_p, c_void_p, c_size_t
-        ),
-        cublasSetMathMode=exported(lambda handle, mode: 0, c_void_p, c_int),
-        cublasGetStatusString=lambda status: f"status {status}".encode(),
-        cublasGemmStridedBatchedEx=exported(
-            gemm, c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[c_int] * 3
-        ),
-    )
-
-
 cupy = SimpleNamespace(
     ndarray=ndarray,
     empty=empty,
@@ -431,27 +351,3 @@ cupy = SimpleNamespace(
         ),
     ),
 )
-
-
-@contextmanager
-def installed(cache_folder):
-    """Builds stay in this process, and in a compile cache of their own, since their PTX carries its IR."""
-
-    build = store._build
-
-    def forget():
-        device._cupy.cache_clear()
-        blas.library.cache_clear()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HYBRID_CACHE_DIR", str(cache_folder))
-        patch.setitem(sys.modules, "cupy", cupy)
-        patch.setattr(device, "_gpus", {})
-        patch.setattr(blas, "_open", _open_blas)
-        patch.setattr(compiler, "assemble", assemble_with_ir)
-        patch.setattr(store, "_build", lambda job, name, is_large, *rest: build(job, name, False, *rest))
-        forget()
-        try:
-            yield cupy
-        finally:
-            forget()

@@ -111,7 +111,7 @@ def test_another_library_is_asked_to_order_its_stream(counts):
             return 2, 0
 
         def __dlpack__(self, stream):
-            simulated._streams[stream].wait_event(self.stream.record())
+            simulated.live_streams[stream].wait_event(self.stream.record())
             return self.array
 
     target = Foreign(np.zeros((3, 8), np.float32))

@@ -23,7 +23,7 @@ INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uin
 DTYPES = ["bool", *INTEGERS, *FLOATS]
 FIRST, LAST = -(2**63), 2**63 - 1  # the ends of a slice
 
-_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("mprotect", ctypes.CDLL(None))
 )
 
@@ -56,7 +56,7 @@ def guarded(data, *, at_end=True, writable=False):
     copy[...] = data
     allowed = mmap.PROT_READ | mmap.PROT_WRITE * writable
     for offset, size, access in ((0, room + 2 * page, 0), (page, room, allowed)):
-        assert _mprotect(memory.ctypes.data + offset, size, access) == 0
+        assert mprotect(memory.ctypes.data + offset, size, access) == 0
     return copy
 
 
