@@ -1,9 +1,5 @@
 """`hybrid.onnxruntime` answers as the real module does."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnxruntime as real
@@ -11,6 +7,7 @@ import pytest
 
 import hybrid
 import hybrid.onnxruntime as ours
+from tests.children import python
 from tests.runtime.support import floats, parse
 
 FEEDS = {"x": floats(2, 5, 3), "words": np.array(["a", "b"], object), "rows": [np.arange(3)]}
@@ -44,10 +41,7 @@ def sessions(model):
 
 
 def in_new_process(code):
-    command = [sys.executable, "-W", "error", "-c", code]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
+    return python("-W", "error", "-c", code).stdout.split()
 
 
 @pytest.mark.parametrize("method", ["get_inputs", "get_outputs", "get_overridable_initializers"])

@@ -1,7 +1,6 @@
 """What is placed where, and what happens without a GPU. None of this needs a device."""
 
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -11,6 +10,7 @@ import hybrid
 from executors.cuda import device
 from hybrid import backend
 from hybrid import onnxruntime as ort
+from tests.children import python
 from tests.cuda import simulated
 from tests.cuda.simulated_kernels import run_assembler
 from tests.cuda.support import layers
@@ -113,5 +113,4 @@ b = hybrid.GraphBuilder()
 ort.InferenceSession(b.build(y=-b.input("x", np.float32, [1])), providers=[ort.CPU]).run(None, {"x": [1]})
 print([name for name in sys.modules if "cuda" in name or "cupy" in name or "gpu" in name])
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout == "[]\n"
+    assert python("-c", script).stdout == "[]\n"

@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 import tracemalloc
 
 import networkx as nx
@@ -12,6 +10,7 @@ import pytest
 import hybrid
 from hybrid.inspection import analyze
 from tests import models
+from tests.children import python
 from tests.inspection.graphs import countdown, cut_in_three, hostile, parsed, two_layers, weights
 
 
@@ -23,7 +22,7 @@ def test_importing_and_loading_leave_the_tools_unloaded():
         "assert not set(tools) & set(sys.modules)\n"
         "assert hybrid.inspection.analyze"
     )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    python("-c", script)
 
 
 @pytest.mark.parametrize(("n", "h", "w"), [(1, 32, 32), (3, 17, 50)])

@@ -1,6 +1,4 @@
-import os
-import subprocess
-import sys
+from tests.children import python
 
 SCRIPT = """
 import mmap
@@ -24,6 +22,4 @@ for k in range(8):
 
 
 def test_code_links_when_the_free_pages_lie_gigabytes_apart():
-    environment = os.environ | {"HYBRID_CACHE_BYTES": "0"}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    python("-c", SCRIPT, HYBRID_CACHE_BYTES="0")

@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import gc
-import subprocess
 import sys
 import textwrap
 import time
@@ -11,7 +10,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +18,7 @@ from executors.native.pool import cores
 from executors.native.runtime.layout import Pool
 from executors.native.runtime.workers import SPIN_NANOSECONDS
 from graph.errors import NodeError
+from tests.children import python
 from tests.native.harness import LAST, native, whole
 
 PATIENCE = 60  # seconds, after which a run counts as lost
@@ -233,15 +232,7 @@ def test_outputs_outlive_their_region():
 
 def in_child(script):
     prelude = f"import os, signal, threading\nfrom {__name__} import *\n"
-    done = subprocess.run(
-        [sys.executable, "-c", prelude + textwrap.dedent(script)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+    return python("-c", prelude + textwrap.dedent(script), timeout=PATIENCE).stdout.split()
 
 
 def test_ctrl_c_stops_a_blocking_run_and_exit_stops_a_posted_one():

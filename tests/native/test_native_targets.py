@@ -1,9 +1,5 @@
 """Code for other processors: it runs here where it can, and otherwise must at least compile."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from attrs import astuple
@@ -13,6 +9,7 @@ from executors.native.kernels.tile import Tile
 from executors.native.llvm.values import I32
 from executors.native.target import LEVELS, describe
 from graph.lower import lower
+from tests.children import python
 from tests.native.harness import MaskedTarget, Native, graph_of, other_targets, whole
 from tests.native.test_native_products import check_attention, check_convolution, check_winograd
 
@@ -119,9 +116,5 @@ def compile_samples(name):
 def test_foreign_targets_compile():
     """In a child, since LLVM aborts on an instruction that a target lacks."""
     script = f"from {__name__} import *\nfor name in FOREIGN: compile_samples(name)"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    machines = dict(map(str.split, done.stdout.splitlines()))
+    machines = dict(map(str.split, python("-c", script).stdout.splitlines()))
     assert machines == {name: "183" if name == "aarch64" else "62" for name in FOREIGN}

@@ -12,6 +12,7 @@ import pytest
 
 import hybrid
 from hybrid import ModelError, PackedFile, cache
+from tests.checks.fuzzing.mutations import places
 from tests.packed.packing import KEY, Parts, gain_of, holding, scaled
 from tests.packed.samples import everything
 from tests.runtime.support import ORACLE
@@ -154,12 +155,6 @@ def test_a_boolean_must_be_zero_or_one(path):
     parts.blocks[parts.tables["chunks"][0]["block"]] = b"\x02"
     with pytest.raises(ModelError, match="neither 0 nor 1"):
         hybrid.load(parts.write())
-
-
-def places(item):
-    for key in list(item) if isinstance(item, dict) else range(len(item)) if isinstance(item, list) else ():
-        yield item, key
-        yield from places(item[key])
 
 
 def test_nonsense_anywhere_in_the_json_gives_a_model_error_or_a_model(path):

@@ -16,6 +16,7 @@ from hybrid.model import Dependency, NodeInfo, Plan
 from tests.runtime.support import (
     ORACLE,
     assert_close,
+    begin,
     executors_of,
     floats,
     heavy,
@@ -24,11 +25,6 @@ from tests.runtime.support import (
     parse,
     uncached,
 )
-
-
-def begin(*shape):
-    b = hybrid.GraphBuilder()
-    return b, b.input("x", np.float32, shape)
 
 
 def dependency_of(model, name):

@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,8 +13,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 import hybrid
+from tests.children import python
 from tests.packed.packing import Parts, holding
 from tests.runtime.support import parse
+from tests.safety.isolation import cap_memory
 
 SPARE_BYTES = 1 << 30
 FUNCTION = '<domain: "app", opset_import: ["": 18, "app": 1]>'
@@ -147,15 +148,13 @@ HARMLESS = {
 
 def outcomes():
     """What loading each gives, and the CPU seconds that it takes."""
-    command = [sys.executable, "-m", "tests.safety.bombs"]
-    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+    lines = python("-m", "tests.safety.bombs").stdout.splitlines()
     return {name: (message, seconds) for name, message, seconds in map(json.loads, lines)}
 
 
 def main():
     hybrid.HybridModelBuilder(hybrid.read_graph(graph("y = Cos(x)"))).build()  # imports all that a load needs
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_BYTES,) * 2)
+    cap_memory(SPARE_BYTES)
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
     os.environ["HYBRID_CACHE_BYTES"] = "0"
     sys.frozen = True  # so that no child is started, which would cost more than most of these loads

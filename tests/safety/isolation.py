@@ -4,11 +4,12 @@ import faulthandler
 import os
 import resource
 import signal
-import subprocess
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+
+from tests.children import python
 
 PATIENCE = 120  # seconds, after which a child counts as hung
 MB = 1 << 20
@@ -17,15 +18,8 @@ MB = 1 << 20
 def isolated(function, *arguments, **environment):
     """Calls a function of a test module with literal arguments. It must exit with 0 and no complaint."""
     script = f"from {function.__module__} import *\n{function.__name__}(*{arguments!r})"
-    done = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", script],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert (done.returncode, done.stderr) == (0, ""), f"{done.stdout[-1000:]}\n{done.stderr}"
+    done = python("-X", "faulthandler", "-c", script, timeout=PATIENCE, **environment)
+    assert not done.stderr, f"{done.stdout[-1000:]}\n{done.stderr}"
     return done.stdout
 
 

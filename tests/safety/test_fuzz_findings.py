@@ -1,14 +1,13 @@
 """What `tests/checks/fuzz.py` has found, each cut down to its cause."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hybrid
 from hybrid import ModelError, NodeError, OptionError
+from tests.children import python
 from tests.packed.packing import Parts, scaled
 from tests.runtime.support import assert_close, floats, parse
 
@@ -155,10 +154,7 @@ def faulty(rng, folder, show):
 fuzz.main(["options", "files", "--cases", "100"])
 fuzz.TARGETS["faulty"], fuzz.CPU_SECONDS = (faulty, 1), 0.2
 sys.exit(fuzz.main(["faulty", "--cases", "5"]))"""
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    options, files, error, crash, hang, total = done.stdout.splitlines()
+    options, files, error, crash, hang, total = python("-c", code, status=1).stdout.splitlines()
     assert all("100 cases" in line and " 0 findings" in line for line in (options, files))
     assert "ZeroDivisionError" in error and "Segmentation fault" in crash and "timer expired" in hang
-    assert "5 cases, 1 accepted, 1 refused, 3 findings" in total and done.returncode == 1
+    assert "5 cases, 1 accepted, 1 refused, 3 findings" in total
