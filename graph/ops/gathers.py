@@ -120,9 +120,8 @@ def reverse_sequence(b: Tracer, x: Var, lengths: Var, *, batch_axis: int = 1, ti
     b.same(x.shape[batch_axis], lengths.size, "a batch of {} has {} lengths")
     indices = [positions(b, x.shape[:2], axis) for axis in range(2)]
     time, end = indices[time_axis], along(lengths.astype(INT64), batch_axis, 2)
-    beyond = b.op.where(
-        end < 0, end - x.shape[time_axis], time
-    )  # which is out of range for a negative length
+    # A negative length gives an index that is out of range.
+    beyond = b.op.where(end < 0, end - x.shape[time_axis], time)
     indices[time_axis] = b.op.where(time < end, end - 1 - time, beyond)
     return index(b, x, indices)
 
