@@ -91,6 +91,14 @@ def test_each_gear_has_literal_sizes_and_all_share_the_weights():
     assert sum(data.nbytes for data in task.work.program.constants.values()) < 2 * WEIGHTS.nbytes
 
 
+def test_gears_of_few_rows_are_right_with_the_weights_of_a_taller_one():
+    geared = hybrid.load(layer(), input_shape="x:-1,96", dynamic_batch_size="1,3,8,40")
+    plain = hybrid.load(layer(), executor="host")
+    for rows in 1, 3, 8, 40:
+        feeds = {"x": floats(rows, 96)}
+        assert_close(*(list(network.run_sync(feeds).values()) for network in (geared, plain)))
+
+
 def test_gears_keep_inner_sizes_literal_and_name_those_of_outputs():
     b = hybrid.GraphBuilder()
     graph = b.build(y=b.op.Softmax(b.input("x", np.float32, ["n", 4])))

@@ -36,10 +36,11 @@ MIN_PADDED_WEIGHTS = (
 BLOCK_BYTES = 256 << 10
 
 
-def pays(kernel: Contraction, depth: int, columns: int) -> bool:
+def pays(kernel: Contraction, depth: int, columns: int, most_results: float) -> bool:
+    """`most_results` is over all the products with these weights, which agree so as to share one copy."""
     tile, least = kernel.tile, MIN_PADDED_WEIGHTS if kernel.limits else MIN_WEIGHTS
     large = depth >= MIN_DEPTH and columns >= MIN_COLUMNS and depth * columns >= least
-    tall = bounds(volume(kernel.rows))[1] > tile.rows
+    tall = bounds(volume(kernel.rows))[1] > tile.rows or most_results > tile.rows * columns
     return large and tall and kernel.groups == 1 and tile.target.spare_adders and tile.dtype == FLOAT32
 
 

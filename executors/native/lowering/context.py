@@ -57,6 +57,7 @@ class Lowering:
     layouts: dict[Value, Order] = Factory(dict)  # the order that a value's last reader needs
     growing: dict[Value, Buffer] = Factory(dict)  # concatenations that append to a carried value
     packed: dict[object, Buffer] = Factory(dict)
+    most_results: dict[Value | None, float] = Factory(dict)  # of any matmul that has this right operand
     owned: set[Buffer] = Factory(set)  # those of the present block that it may hand over
     _readers: dict[Graph, Counter[Value | None]] = Factory(dict)  # the reads that are still to be lowered
     _live: Counter[Value | None] = Factory(Counter)  # those of the present graph

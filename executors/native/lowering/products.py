@@ -39,7 +39,7 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 def with_weights(lw: Lowering, kernel: Contraction, value: Value, matrices: Array) -> Contraction:
     """Packs constant matrices of shape [count, depth, columns], once however many nodes use them."""
     tile, (_, depth, columns) = kernel.tile.storing(matrices), matrices.shape
-    pairs = pays(kernel, depth, columns)
+    pairs = pays(kernel, depth, columns, lw.most_results.get(value, 0))
     tap = depth // literal(volume(kernel.taps))  # `kernel.depth` may be a symbol, which a check ties to this
     key = value, matrices.shape, matrices.strides, tile, pairs and tap
     if key not in lw.packed:

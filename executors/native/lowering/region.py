@@ -69,6 +69,10 @@ def lower_region(
         lw.tensors[parameter] = Tensor.dense(inputs[-1], parameter.type.shape)
     read = {value for node in graph.nodes for value in node.inputs}
     lw.layouts.update({value: range(len(shape_of(value))) for value in graph.outputs if value not in read})
+    for node in graph.walk():
+        if node.op == "matmul":
+            most = dims.bounds(dims.product(shape_of(node.outputs[0])))[1]
+            lw.most_results[node.inputs[1]] = max(most, lw.most_results.get(node.inputs[1], 0))
     lw.lower(graph)
     moved = {b for s in walk(lw.block) if isinstance(s, Move) for b in (*s.reads(), *s.writes())}
     resized = {
