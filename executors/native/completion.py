@@ -21,6 +21,7 @@ class Mailbox:
         # For each frame: how to cancel its run, and the objects that must outlive that.
         self.pending: dict[int, tuple[Callable[[None], bool], Any]] = {}
         self._waiters: dict[int, asyncio.Future[None]] = {}
+        self.is_borrowed = False
         self.loop = weakref.ref(loop)
         Context().run(loop.add_reader, self._reader, self._deliver)  # a reader keeps its context alive
         for end in (self._reader, self.writer):
@@ -29,6 +30,14 @@ class Mailbox:
     def wait(self, loop: asyncio.AbstractEventLoop, address: int) -> asyncio.Future[None]:
         future = self._waiters[address] = loop.create_future()
         return future
+
+    async def repay(self) -> None:
+        """Lets the loop turn after a run has borrowed its thread, and lets no other run borrow it meanwhile."""
+        self.is_borrowed = True
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self.is_borrowed = False
 
     def withdraw(self, address: int) -> None:
         """Cancels a run. It stays pending if a worker has it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from contextlib import suppress
+from time import perf_counter
 from typing import Any
 from weakref import ref
 
@@ -13,6 +14,7 @@ import numpy as np
 from executors.budget import MOST, default_limit
 from executors.native.completion import Mailbox, mailbox
 from executors.native.llvm.jit import link
+from executors.native.patience import CROWDED, POSTING_CYCLES, patience_after
 from executors.native.pool import runtime, words
 from executors.native.program import Program, Site
 from executors.native.resources import Resources, Store
@@ -23,8 +25,6 @@ from graph.errors import ClosedError
 from graph.types import Array
 
 MAX_IDLE_FRAMES = 256
-# With this many runs in flight the workers stay awake, so posting one costs little more than these cycles.
-CROWDED, POSTING_CYCLES = 8, 15_000
 
 
 class _Context:
@@ -72,6 +72,7 @@ class Region:
             self._store.shelf,
             crew.workers(self._runtime) if crew else self._runtime.workers,
         )
+        self._patience = TINY
         self._idle: deque[_Context] = deque(maxlen=MAX_IDLE_FRAMES)
         self._contexts: set[ref[_Context]] = set()
         frame = self._template = np.zeros(program.words, np.int64)
@@ -147,8 +148,10 @@ class Region:
             context = self._context()
         if held:
             context.words[Frame.ELSEWHERE] = held
-        context.words[Frame.PIPE] = box.writer
-        context.words[Frame.IN_PLACE] = TINY if crowd < CROWDED else POSTING_CYCLES
+        words, is_alone = context.words, yields and crowd == 1 and not (box.pending or box.is_borrowed)
+        words[Frame.PIPE] = box.writer
+        words[Frame.IN_PLACE] = self._patience if is_alone else TINY if crowd < CROWDED else POSTING_CYCLES
+        start = perf_counter()
         try:
             result: tuple[Array, ...] | int | None = context.begin(arrays)
         except BaseException:  # Ctrl-C surfaces as the call returns, and a worker may have the frame by then
@@ -168,10 +171,13 @@ class Region:
                     context.collect(None)
                 raise
             result, yields = context.collect(None), False
+        cycles = words[Frame.METER]
+        if is_alone and (cycles > TINY or not self._patience):
+            self._patience = patience_after(words[Frame.ESTIMATE], cycles, perf_counter() - start)
         if type(result) is not int:
             self._idle.append(context)
         if yields:
-            await asyncio.sleep(0)
+            await (box.repay() if cycles > TINY else asyncio.sleep(0))
         if type(result) is int:
             raise self._error(context, result)
         return result  # type: ignore[return-value]

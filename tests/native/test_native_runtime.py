@@ -14,8 +14,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from executors.native.completion import mailbox
+from executors.native.patience import MAX_LONE_CYCLES, patience_after
 from executors.native.pool import cores
-from executors.native.runtime.layout import Pool
+from executors.native.runtime.layout import TINY, Pool
 from executors.native.runtime.workers import SPIN_NANOSECONDS
 from graph.errors import NodeError
 from tests.children import python
@@ -103,6 +105,34 @@ async def test_a_run_that_looked_tiny_starts_over_on_a_worker():
     await asyncio.sleep(0)
     assert not task.done()
     assert_right(arrays, await task)
+
+
+@pytest.mark.parametrize(
+    ("estimate", "cycles", "seconds", "expected"),
+    [
+        (1000, 1000, 1.0, TINY),
+        (10**6, 10**6, 2**-12, 2_048_000),
+        (10**6, 10**6, 0.1, TINY),  # far slower than its sizes foretold
+        (10**8, 10**8, 0.001, MAX_LONE_CYCLES),
+        (1000, 10**7, 0.005, 0),  # a long loop
+    ],
+)
+def test_patience_follows_the_measured_pace(estimate, cycles, seconds, expected):
+    assert patience_after(estimate, cycles, seconds) == expected
+
+
+async def test_only_one_run_borrows_the_loop_in_a_turn(monkeypatch):
+    region, arrays = counting(), request(size=3000)
+    monkeypatch.setattr(region, "_patience", MAX_LONE_CYCLES)
+    monkeypatch.setattr("executors.native.region.patience_after", lambda *_: MAX_LONE_CYCLES)
+    tasks = [asyncio.create_task(region.run(arrays, True)) for _ in range(3)]
+    await asyncio.sleep(0)
+    assert len(mailbox(asyncio.get_running_loop()).pending) == 2
+    for task in tasks:
+        assert_right(arrays, await task)
+    endless = asyncio.create_task(region.run(request(LAST), True))
+    await asyncio.sleep(0)
+    await cancel([endless])
 
 
 async def test_cancelling_queued_and_running_work():

@@ -84,11 +84,11 @@ def call(f: Function, handle: Reg, arrays: Reg) -> None:
 
 @routine(PTR, PTR, result=PTR)
 def begin(f: Function, handle: Reg, arrays: Reg) -> None:
-    """Runs in place what the sizes show to be tiny. If a loop then goes on, a worker starts it over."""
+    """Runs in place what the sizes show to be short enough. If a loop then goes on, a worker starts it over."""
     frame = _frame(f, handle)
     _prepare(frame, arrays, Mode.ATTEMPT)
     with f.when(frame[Frame.ESTIMATE] <= frame[Frame.IN_PLACE]):
-        prepared = frame[Frame.USED]
+        prepared, frame[Frame.LIMIT] = frame[Frame.USED], frame[Frame.IN_PLACE].max(TINY)
         execute(f, frame)
         with f.when(frame[Frame.STATUS].ne(Stop.TOO_LONG)):
             f.ret(conclude(f, frame))
