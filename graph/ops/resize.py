@@ -156,6 +156,12 @@ class Filter:
         return reduce(weighted, "sum", [k]).reshape(replaced(x.shape, k, axis.new))
 
 
+def _turn(axis: Axis) -> tuple[bool, int]:
+    """Blending along an inner axis costs the most, so it is done while the tensor is smallest."""
+    shrinks = axis.scale.known is not None and axis.scale.known < 1
+    return (False, axis.number) if shrinks else (True, -axis.number)
+
+
 def _given(var: Var | None) -> Var | None:
     return None if var is None or var.size == 0 else var
 
@@ -213,7 +219,7 @@ def resize(
     else:
         y = x.widened().astype(dtype)
         blend = Filter(mode == "cubic", cubic_coeff_a, bool(antialias), bool(exclude_outside))
-        for axis, source in zip(changing, sources, strict=True):
+        for axis, source in sorted(zip(changing, sources, strict=True), key=lambda pair: _turn(pair[0])):
             y = blend.apply(b, y, axis, source)
         y = y.narrowed(x.dtype) if is_float(x.dtype) else _saturated(b, y, x)
     if transform == "tf_crop_and_resize":
