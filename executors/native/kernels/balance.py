@@ -14,6 +14,7 @@ MAX_EXPONENT, DEAD = 100, 2.0**-40
 # A weight is negligible below this share of its column's typical one. In normal noise 0.3% are.
 NEGLIGIBLE = 2.0**-8
 MAX_NEGLIGIBLE, MAX_ZEROS_IN_COLUMN = 0.05, 0.1
+SAMPLE = 64  # columns in which the negligible ones are counted
 MAX_EXCESS = 2.5  # how far a few large weights may raise the error of a column
 
 
@@ -42,9 +43,9 @@ def _power_near(sizes: Array) -> Array:
     return np.where(sizes == 0, 0, 2.0**exponents).astype(FLOAT32)
 
 
-def _divided(matrix: Array, factors: Array) -> Array:
-    quotient: Array = matrix / np.where(factors == 0, 1, factors)
-    return quotient
+def _inverse(factors: Array) -> Array:
+    """1 in the place of 0, whose weights are all 0."""
+    return 1 / np.where(factors == 0, np.float32(1), factors)
 
 
 def _is_round(sample: Array, largest: Array) -> bool:
@@ -67,28 +68,34 @@ def balanced(weights: Array, depth: int) -> Balanced | None:
     Each tap has `depth` steps.
     """
     sizes = abs(weights)
-    if not DEAD < (largest := sizes.max()) < 1 / DEAD or _is_round(weights[:, :8], largest):
+    largest = sizes.max(0)
+    if not DEAD < largest.max() < 1 / DEAD or _is_round(weights[:, :8], largest.max()):
         return None
-    by_step = _power_near(_divided(sizes, _power_near(sizes.max(0))).mean(1, np.float64))
-    # Training leaves some steps and columns with all but no weight, and those add all but no error.
-    sizes = _divided(sizes, by_step[:, None])
+    by_step = _power_near(np.einsum("kn,n->k", sizes, _inverse(_power_near(largest))) / len(largest))
+    sizes *= _inverse(by_step)[:, None]
     usual = sizes.mean(0)
-    live = sizes[by_step > DEAD][:, usual > DEAD * usual.max()]
+    # Training leaves some steps and columns with all but no weight, and those add all but no error.
+    steps, columns = np.flatnonzero(by_step > DEAD), np.flatnonzero(usual > DEAD * usual.max())
+    sample = sizes[:, columns[:: -(-len(columns) // SAMPLE)]][steps]
+    zeros = (sizes == 0)[steps].sum(0, np.int32)[columns]
     if (
-        2 * live.size < sizes.size
-        or np.mean(live < NEGLIGIBLE * live.mean(0)) > MAX_NEGLIGIBLE
-        or np.mean(live == 0, 0).max() > MAX_ZEROS_IN_COLUMN
+        2 * len(steps) * len(columns) < sizes.size
+        or np.mean(sample < NEGLIGIBLE * sample.mean(0)) > MAX_NEGLIGIBLE
+        or zeros.max() > MAX_ZEROS_IN_COLUMN * len(steps)
     ):
         return None
     # A large weight in a pair adds to the error even while its input is zero.
+    sizes *= _inverse(unit := _power_near(usual))
     usual, plain = np.maximum(usual, np.median(usual)), np.arange(len(sizes)) % STEPS == STEPS - 1
-    order = _order(_divided(sizes, usual).max(1), plain, depth)
-    in_pairs = sizes[order[~plain]]
-    norms = np.sqrt(np.einsum("kn,kn->n", in_pairs, in_pairs, dtype=np.float64))
-    if np.any(norms > MAX_EXCESS * usual * len(in_pairs) ** 0.5):
+    order = _order((sizes * (unit * _inverse(usual))).max(1), plain, depth)
+    peaks, in_pairs = sizes.max(0) * unit, np.isin(np.arange(len(sizes)), order[~plain])
+    norms = np.sqrt(np.einsum("k,kn->n", in_pairs.astype(FLOAT32), np.square(sizes, sizes))) * unit
+    if np.any(norms > MAX_EXCESS * usual * in_pairs.sum() ** 0.5):
         return None
     # Mixed signs keep the cross terms from adding up, where the inputs or the weights are all positive.
     by_step = by_step[order] * np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), len(order))
-    by_column = _power_near(np.maximum(norms, sizes.max(0) * NEGLIGIBLE)) / 2**NORM
-    matrix = _divided(_divided(weights[order], by_step[:, None]), by_column)
-    return Balanced(np.pad(matrix, [(0, -len(order) % STEPS), (0, 0)]), order, by_step, by_column)
+    by_column = _power_near(np.maximum(norms, peaks * NEGLIGIBLE)) / 2**NORM
+    matrix = np.zeros((len(order) + -len(order) % STEPS, len(by_column)), FLOAT32)
+    np.multiply(weights[order], _inverse(by_step)[:, None], matrix[: len(order)])
+    matrix *= _inverse(by_column)
+    return Balanced(matrix, order, by_step, by_column)
