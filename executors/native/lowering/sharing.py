@@ -2,13 +2,14 @@
 
 Arithmetic is stored when two kernels would repeat it, or when one would repeat it for each element
 of a broadcast. What a product needs in memory is stored before it is reshaped, beside its own operands.
+A residual sum is stored if it would otherwise keep both of its terms alive across another convolution.
 """
 
 from collections import defaultdict
 
 from executors.native.scalars import typical
 from graph import dims
-from graph.ir import Graph, Node, Value
+from graph.ir import Constant, Graph, Node, Value
 from graph.registry import Primitive
 from graph.types import TensorType
 
@@ -24,10 +25,27 @@ def _is_elementwise(node: Node) -> bool:
     return isinstance(node.callee, Primitive) and node.callee.elementwise
 
 
+def _waiting_residuals(graph: Graph) -> set[Value]:
+    """The sums of a convolution, biased or not, and another tensor, whose first reader follows a later convolution."""
+    convolved: set[Value | None] = set()
+    unread: set[Value | None] = set()
+    waiting: set[Value] = set()
+    for node in graph.nodes:
+        unread.difference_update(node.inputs)
+        if node.op == "conv":
+            waiting.update(filter(None, unread))
+            convolved.update(node.outputs)
+            unread.clear()
+        elif node.op == "add" and not convolved.isdisjoint(node.inputs):
+            is_bias = any(isinstance(value, Constant) for value in node.inputs)
+            (convolved if is_bias else unread).update(node.outputs)
+    return waiting
+
+
 def stored_values(graph: Graph) -> set[Value]:
     readers: defaultdict[Value, set[object]] = defaultdict(set)
     spread: set[Value] = set()
-    stored: set[Value] = set()
+    stored = _waiting_residuals(graph)
     multiplied: set[Value | None] = set()
     reshaped: set[Value | None] = set()
     for position, value in enumerate(graph.outputs):
@@ -35,7 +53,11 @@ def stored_values(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         result = node.outputs[0] if node.outputs else None
         computes = _is_elementwise(node) or node.op == "index"
-        if result and computes and (len(readers[result]) > 1 or result in spread or result in reshaped):
+        if (
+            result
+            and computes
+            and (len(readers[result]) > 1 or any(result in each for each in (stored, spread, reshaped)))
+        ):
             stored.add(result)
             readers[result] = {node}
             spread.discard(result)
