@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from graph.errors import ClosedError
 from graph.types import Array
 
 MAX_IDLE_FRAMES = 256
+
+
+# Networks that share a model share its idle workspaces too. A run takes one for itself, so they still overlap.
+_stores: WeakValueDictionary[Program, Store] = WeakValueDictionary()
 
 
 class _Context:
@@ -65,7 +69,10 @@ class Region:
         self._constants = {
             word: np.require(data, requirements=["C", "A"]) for word, data in program.constants.items()
         }
-        self._store, crew = self._resources.store or Store(), self._resources.crew
+        self._store, crew = (
+            self._resources.store or _stores.setdefault(program, Store()),
+            self._resources.crew,
+        )
         self._store.attach(self._runtime)
         self._kept = _unseen(self._library, None if self._resources.store else self._store)
         self._shelf, workers = (

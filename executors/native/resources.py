@@ -102,7 +102,7 @@ class Crew:
 
 @frozen(eq=False)
 class Resources:
-    """By default a region has a store of its own, and the pool of the process."""
+    """By default a region has the store of its program, and the pool of the process."""
 
     store: Store | None = None
     crew: Crew | None = None

@@ -83,14 +83,18 @@ def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str,
         linker = _linker(number // LIBRARIES_PER_LINKER)
         library = builder.link(linker, f"hybrid{number}")
         library.linker = linker
-        if number == 1 and not _machine.cache_info().currsize and sys.platform == "linux":  # 0 is the runtime
+        if not _machine.cache_info().currsize and sys.platform == "linux":
             _unmap_compiler()
         return library
 
 
+@cache
+def _compiler_pages() -> list[tuple[int, int]]:
+    found = re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes())
+    return [(int(start, 16), int(end, 16)) for start, end in found]
+
+
 def _unmap_compiler() -> None:
-    """Starting LLVM maps 24 MB of its code, which a process that compiles nothing would count as its own for good."""
-    maps = Path("/proc/self/maps").read_bytes()
-    for found in re.finditer(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", maps):
-        start, end = (int(number, 16) for number in found.groups())
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    """Linking maps 24 MB of LLVM's code, which a process that compiles nothing would count as its own for good."""
+    for start, end in _compiler_pages():
+        ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
