@@ -140,3 +140,14 @@ def test_a_length_that_a_long_stride_divides_still_takes_an_epilogue():
     compiled = native(frames, "float32 batch 1 n")
     compiled.check_sizes(batch=[2, 1], n=[2000, 640])
     assert kernels(compiled) == ["contraction", "contraction"]
+
+
+@pytest.mark.parametrize("depth", [240, 241, 482, 6000])
+def test_a_long_product_sums_in_runs(depth):
+    """One running sum of 6,000 terms is off by 23 roundings of a typical result."""
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((24, depth), np.float32), rng.standard_normal((depth, 128), np.float32)
+    exact = x.astype(np.float64) @ w
+    both = native(lambda b, x, y: (x @ w, x @ y), f"float32 m {depth}", f"float32 {depth} n")
+    for result in both.run(x, w):
+        assert (result - exact).std() < 8 * 2**-24 * exact.std()

@@ -13,6 +13,7 @@ from executors.native.llvm.values import BIT, F32, I32, I64, PTR, U32, Operand, 
 from executors.native.scalars import literal
 
 UNROLL = 4
+RUN = 240  # steps that a register sums before it starts again, since the error grows with their number
 STREAM_AHEAD = 1536  # bytes, where each weight is used once
 
 # Receives a step, as a register and a small number to add to it, with the weights of that step.
@@ -112,8 +113,10 @@ def _write_multiplier(module: Module, tile: Tile, has_taps: bool) -> Function:
         x.to(I64) for x in ((tiles + (LINE - 1)) // tiles, rows.to(U32) // tiles, rows.to(U32) % tiles)
     )
     ahead = f.cell(tiles.eq(1).select(panel.at(STREAM_AHEAD), following))
+    in_runs = kind == F32 and not (has_taps or tile.block)
+    run = f.const(RUN) if in_runs else steps
 
-    def multiply(first: Reg, count: int) -> None:
+    def multiply(first: Reg, count: int, begin: Reg) -> None:
         places = [(r, v) for r in range(count) for v in range(tile.vectors)]
         # A short tile splits its sums, to have enough independent chains for the multiply-add units.
         chains = 4 if tile.block else 12
@@ -121,6 +124,7 @@ def _write_multiplier(module: Module, tile: Tile, has_taps: bool) -> Function:
         cells = [{place: f.cell(f.const(0, kind, tile.lanes)) for place in places} for _ in range(copies)]
         with f.range(0, taps) as tap:
             lines = [f.load(table.at((first + r) * taps + tap, PTR), PTR) for r in range(count)]
+            lines = [line.at(begin, kind) for line in lines]
 
             def visit(index: Reg, offset: int, weights: list[Reg]) -> None:
                 for r, line in enumerate(lines):
@@ -142,17 +146,23 @@ def _write_multiplier(module: Module, tile: Tile, has_taps: bool) -> Function:
             for line in lines if has_taps else ():
                 needed |= line.ne(f.args[8])
             with f.when(needed):
-                start = panel.at(tap * steps * tile.step_bytes)
-                _each_step(tile, start, steps, ahead, pace, visit_three if tile.paired else visit)
-        for r, v in places:
-            total = sum((copy[r, v].get() for copy in cells[1:]), cells[0][r, v].get())
-            f.store(sums.at((first + r) * stride + v * tile.lanes, kind), total)
+                start = panel.at((tap * steps + begin) * tile.step_bytes)
+                _each_step(
+                    tile, start, (steps - begin).min(run), ahead, pace, visit_three if tile.paired else visit
+                )
+        targets = {(r, v): sums.at((first + r) * stride + v * tile.lanes, kind) for r, v in places}
+        if in_runs:
+            with f.when(begin > 0):
+                for place, target in targets.items():
+                    cells[0][place].set(cells[0][place].get() + f.load(target, kind, tile.lanes))
+        for place, target in targets.items():
+            f.store(target, sum((copy[place].get() for copy in cells[1:]), cells[0][place].get()))
 
     row = f.cell(0)
     with f.range(0, tiles.to(I64)) as index:
         first, height = row.get(), short + (index < longer).to(I64)
         row.set(first + height)
         for count in range(tile.rows, 0, -1):
-            with f.when(height.eq(count)):
-                multiply(first, count)
+            with f.when(height.eq(count)), f.range(0, steps.max(1) if in_runs else 1, RUN) as begin:
+                multiply(first, count, begin)
     return f
